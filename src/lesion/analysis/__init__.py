@@ -1,0 +1,1 @@
+"""Arrays in, arrays out: families, nulls, intervals, verdicts. No torch and no files."""

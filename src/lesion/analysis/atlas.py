@@ -1,0 +1,115 @@
+"""Where each axis is routed.
+
+N texts, A axes, L layers, E experts.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lesion.core.experts import ExpertSet, Layout, from_pairs
+from lesion.core.requests import Floats, Ints
+
+NEAR_DEAD = 0.1
+"""Of the uniform share, on every axis."""
+
+
+@dataclass(frozen=True)
+class Atlas:
+    axes: list[str]
+    layout: Layout
+    labels: Ints
+    """[N]: each text's axis."""
+    measures: dict[str, Any]
+    """`mass`, and where known `counts`, `peak`, `saliency` and `effect`, each [N, L, E]."""
+
+    def total(self, measure: str) -> Floats:
+        """[A, L, E]."""
+        values = self.measures[measure]
+        members = (self.labels == np.arange(len(self.axes))[:, None]).astype(np.float64)  # [A, N]
+        return (members @ values.reshape(len(values), -1)).reshape(-1, *values.shape[1:])
+
+    def relabelled(self, labels: Ints) -> "Atlas":
+        """A label of -1 leaves a text out."""
+        return replace(self, labels=labels)
+
+    @cached_property
+    def mass(self) -> Floats:
+        return self.total("mass")
+
+    @property
+    def effect(self) -> Floats:
+        return self.total("effect") / np.bincount(self.labels[self.labels >= 0])[:, None, None]
+
+    def share(self, tied: bool) -> Floats:
+        """[A, L, E] within each layer, or [A, 1, E] over all layers."""
+        return normalized(self.mass.sum(1, keepdims=True) if tied else self.mass)
+
+    def lift(self, tied: bool) -> Floats:
+        share = self.share(tied)
+        return share / share.mean(0).clip(min=1e-300)
+
+    def core(self, tied: bool) -> NDArray[np.bool_]:
+        """Experts above the uniform share on every axis."""
+        return np.asarray((self.share(tied) > 1 / self.layout.experts).all(0))
+
+    def members(self, experts: ExpertSet) -> NDArray[np.bool_]:
+        """[L, E]."""
+        table = np.zeros((len(self.layout.layers), self.layout.experts), bool)
+        for layer, members in experts.items():
+            table[self.layout.layers.index(layer), members] = True
+        return table
+
+    def as_set(self, table: NDArray[np.bool_]) -> ExpertSet:
+        rows, experts = np.broadcast_to(table, self.mass.shape[1:]).nonzero()
+        return from_pairs((self.layout.layers[row], expert) for row, expert in zip(rows, experts, strict=True))
+
+    def load(self, axis: str, experts: ExpertSet) -> float:
+        """The part of an axis's mass that these experts carry."""
+        mass = self.mass[self.axes.index(axis)]
+        return float(mass[self.members(experts)].sum() / mass.sum())
+
+
+def normalized(mass: Floats) -> Floats:
+    return mass / mass.sum(-1, keepdims=True).clip(min=1e-300)
+
+
+def ranking(scores: Floats) -> Ints:
+    """Highest first; ties go to the lower expert number."""
+    return np.argsort(-scores, axis=-1, kind="stable")
+
+
+def top_half_jaccard(share: Floats) -> Floats:
+    """[..., A, E] to [..., A, A]."""
+    half = share.shape[-1] // 2
+    top = (ranking(share).argsort(-1) < half).astype(np.float64)
+    both = top @ top.swapaxes(-1, -2)
+    return both / (2 * half - both)
+
+
+def by_pair(axes: Sequence[str], matrix: Floats) -> dict[str, float | None]:
+    values = {f"{axes[i]}|{axes[j]}": float(matrix[i, j]) for i, j in combinations(range(len(axes)), 2)}
+    return {pair: value if np.isfinite(value) else None for pair, value in values.items()}
+
+
+def describe(atlas: Atlas) -> dict[str, Any]:
+    share, experts = atlas.share(tied=True)[:, 0], atlas.layout.experts
+    covered = np.sort(share)[:, ::-1].cumsum(1)
+    sizes = sorted({max(1, experts * sixteenths // 16) for sixteenths in (1, 2, 4, 8, 12)})
+    with np.errstate(invalid="ignore", divide="ignore"):
+        correlation = np.corrcoef(share)
+    return {
+        "axes": atlas.axes,
+        "coverage": {axis: {size: float(covered[a, size - 1]) for size in sizes} for a, axis in enumerate(atlas.axes)},
+        "shared_core": atlas.core(tied=True)[0].nonzero()[0].tolist(),
+        "near_dead": (share < NEAR_DEAD / experts).all(0).nonzero()[0].tolist(),
+        "shared_core_by_layer": atlas.as_set(atlas.core(tied=False)),
+        "near_dead_by_layer": atlas.as_set((atlas.share(tied=False) < NEAR_DEAD / experts).all(0)),
+        "jaccard": by_pair(atlas.axes, top_half_jaccard(share)),
+        "correlation": by_pair(atlas.axes, np.asarray(correlation)),
+    }

@@ -1,0 +1,37 @@
+"""The `lesion` command. Each command imports what it needs when it runs, so that `--help` is instant."""
+
+import sys
+
+import typer
+
+from lesion.cli import auditing, following, reading
+from lesion.core.errors import LesionError
+from lesion.core.text import printable
+
+app = typer.Typer(
+    help="Test whether the experts of a Mixture-of-Experts language model form real modules.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    *(auditing.demo, auditing.init, auditing.check, auditing.run),
+    *(following.dose, following.scan, following.inject),
+    *(reading.families, reading.report, reading.verify, reading.compare),
+    auditing.calibrate,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="lesion")
+    except LesionError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except SystemExit as ending:
+        if ending.code != 130:  # typer's status for Ctrl-C
+            raise
+        print("Interrupted. Finished work is kept: run the same command to resume.", file=sys.stderr)
+        sys.exit(1)

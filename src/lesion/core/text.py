@@ -1,0 +1,17 @@
+"""Keep users' text as text."""
+
+import re
+
+from lesion.core.hashing import digest
+
+
+def file_name(name: str) -> str:
+    """Safe on every system, and different for different names even where case is ignored."""
+    plain = re.sub(r"[^a-z0-9_-]", "_", name.lower())[:60]
+    reserved = re.fullmatch(r"con|prn|aux|nul|(com|lpt)\d|-.*", plain)
+    return name if plain == name and not reserved else f"{plain.lstrip('-')}-{digest(name)[:6]}"
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", lambda found: ascii(found[0])[1:-1], text)

@@ -1,0 +1,1 @@
+"""Given items and conditions, return scores, text or routing."""

@@ -1,0 +1,1 @@
+"""The transformers engine: the model's own layers, with faster parts plugged in."""

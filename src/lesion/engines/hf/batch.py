@@ -1,0 +1,70 @@
+"""Spans laid out as tensors: end to end in one row, or padded on the right."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lesion.core.requests import Ints, Span
+
+
+@dataclass(frozen=True)
+class Packing:
+    lengths: list[int]
+    first: Tensor
+    """For each token, where its own text begins."""
+
+
+class Batch:
+    def __init__(self, spans: Sequence[Span], packed: bool, device: torch.device) -> None:
+        self.spans, self.device = spans, device
+        # A last token predicts nothing, and answer options that differ only there share a row.
+        rows: dict[tuple[int, ...], int] = {}
+        self.row_of = [rows.setdefault(span.tokens[:-1], len(rows)) for span in spans]
+        self.lengths = np.array([len(row) for row in rows])
+        widths = self.lengths if packed else np.full(len(rows), self.lengths.max())
+        self.offsets = np.cumsum(widths) - widths
+        self.shape = (1, int(widths.sum())) if packed else (len(rows), int(widths[0]))
+        self.real = _ranges(self.offsets, self.lengths)
+
+        ids, owners = np.zeros(widths.sum(), np.int64), np.full(widths.sum(), len(rows))
+        ids[self.real] = np.concatenate([np.array(row) for row in rows])
+        owners[self.real] = np.repeat(np.arange(len(rows)), self.lengths)
+        self.owners = self._tensor(owners)
+        self.inputs: dict[str, Any] = {"input_ids": self._tensor(ids).view(self.shape), "use_cache": False}
+        self.packing: Packing | None = None
+        if packed:
+            first = np.repeat(self.offsets, widths)
+            self.packing = Packing(self.lengths.tolist(), self._tensor(first.astype(np.int32)))
+            self.inputs["position_ids"] = self._tensor(self.real - first)[None]
+            # Given a mask, transformers does not search the positions for text boundaries, which waits for the device.
+            self.inputs["attention_mask"] = torch.ones(self.shape, dtype=torch.bool, device=device)
+
+        self.scored = np.array([span.scored for span in spans])
+        starts = self.offsets[self.row_of] + [span.start - 1 for span in spans]
+        self.positions = self._tensor(_ranges(starts, self.scored))
+        self.targets = self._tensor(np.concatenate([np.array(span.tokens[span.start :]) for span in spans]))
+
+    @property
+    def tokens(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    def subset(self, rows: set[int], hidden: Tensor) -> tuple["Batch", Tensor, Ints]:
+        """A batch of only these rows, their hidden states, and where their scores go among this batch's."""
+        kept = [index for index, row in enumerate(self.row_of) if row in rows]
+        smaller = Batch([self.spans[index] for index in kept], self.packing is not None, self.device)
+        sources = np.zeros(smaller.tokens, np.int64)
+        sources[smaller.real] = _ranges(self.offsets[sorted(rows)], smaller.lengths)
+        moved = hidden.flatten(0, 1)[self._tensor(sources)].unflatten(0, smaller.shape)
+        return smaller, moved, _ranges((np.cumsum(self.scored) - self.scored)[kept], smaller.scored)
+
+    def _tensor(self, array: Ints) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+
+def _ranges(starts: Ints, lengths: Ints) -> Ints:
+    """`range(start, start + length)` for each pair, joined."""
+    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())

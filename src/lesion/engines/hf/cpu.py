@@ -1,0 +1,61 @@
+"""Matrix products and experts, tuned for processors."""
+
+import ctypes
+import platform
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+FEW_ROWS = 4
+"""Up to here a product is bound by reading the weights, and widening them would only add to that."""
+
+
+@cache
+def is_emulated(dtype: torch.dtype) -> bool:
+    """Whether this processor lacks instructions for matrix products in this type."""
+    if dtype == torch.float32 or platform.machine().lower() not in ("x86_64", "amd64"):
+        return False
+    return dtype != torch.bfloat16 or not torch.cpu._is_avx512_bf16_supported()
+
+
+@cache
+def keep_freed_memory() -> None:
+    """By default glibc hands every large tensor back to the system, and faulting it in again costs a tenth of the time."""
+    if platform.libc_ver()[0] == "glibc":
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(M_MMAP_THRESHOLD, 2**25)
+        set_option(M_TRIM_THRESHOLD, 2**29)
+
+
+def wide(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_cpu and is_emulated(tensor.dtype) else tensor
+
+
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`. A half-precision product multiplies exactly, adds in fp32 and rounds once; so does this."""
+    if rows.shape[:-1].numel() <= FEW_ROWS:
+        return F.linear(rows, weight, bias)
+    return F.linear(wide(rows), wide(weight), None if bias is None else wide(bias)).to(rows.dtype)
+
+
+def linear_forward(module: Any, rows: Tensor) -> Tensor:
+    return linear(rows, module.weight, module.bias)
+
+
+def experts_forward(module: Any, hidden: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+    """One sort, then one pair of products for each expert, on rows few enough to stay in cache."""
+    flat = indices.flatten()
+    order = flat.argsort(stable=True)
+    sizes = flat.bincount(minlength=len(module.down_proj)).tolist()
+    tokens, gates = (order // indices.shape[1]).split(sizes), weights.flatten()[order, None].split(sizes)
+    output = torch.zeros_like(hidden, dtype=torch.float32)
+    for expert, (up, down) in enumerate(zip(module.gate_up_proj, module.down_proj, strict=True)):
+        if sizes[expert]:
+            gate, value = linear(hidden.index_select(0, tokens[expert]), up).chunk(2, -1)
+            inner = F.silu(gate).mul_(value).mul_(gates[expert])
+            output.index_add_(0, tokens[expert], linear(inner, down).float())
+    return output.to(hidden.dtype)

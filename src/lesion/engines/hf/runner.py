@@ -1,0 +1,193 @@
+"""Push batches through a model under many conditions, layer after layer.
+
+Conditions that have agreed so far share one hidden state. The same order lets a model that does not fit load each
+layer once for all its batches.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lesion.core.conditions import Condition
+from lesion.core.errors import RunError
+from lesion.core.requests import Floats, Ints
+from lesion.engines.hf.batch import Batch
+from lesion.engines.hf.fusion import Fusion
+from lesion.engines.hf.head import Finish, token_nll
+from lesion.engines.hf.packing import packed_attention_for
+from lesion.engines.hf.stack import Call, Stack
+from lesion.engines.protocol import Advance
+from lesion.routing.edits import Edits, compile_edits
+from lesion.routing.sites import Routers
+from lesion.routing.steering import Steering
+
+Hold = Callable[[int], AbstractContextManager[Any]]
+"""Keeps one layer's weights on the device."""
+
+
+@dataclass(frozen=True)
+class Path:
+    packed: bool = False
+    fused: bool = False
+    layerwise: bool = False
+
+
+@dataclass
+class Task:
+    batch: Batch
+    conditions: Sequence[Condition]
+    prune: bool = False
+    """Needs the baseline first among the conditions."""
+    spill: bool = False
+    """Keep hidden states in host memory between layers."""
+    edits: list[Edits] = field(default_factory=list)
+
+
+@dataclass
+class State:
+    members: list[int]
+    """The conditions that share it."""
+    batch: Batch
+    hidden: Tensor
+    calls: list[Call]
+    columns: Ints | slice = field(default_factory=lambda: slice(None))
+
+
+class Runner:
+    def __init__(self, model: Any, routers: Routers, hold: Hold | None = None) -> None:
+        self.model, self.routers = model, routers
+        embedding = model.get_input_embeddings().weight
+        self.device: torch.device = torch.device("cpu") if embedding.is_meta else embedding.device
+        self.dtype: torch.dtype = embedding.dtype
+        self.hold: Hold = hold or (lambda _: nullcontext())
+        self.stack, self.steering = Stack(model, routers), Steering(routers)
+        self.path, self.finish = Path(), Finish(1.0, None, 0)
+        self.running: Sequence[int] = range(len(routers.layers))
+        """A self-test of a streamed model runs only some layers."""
+        self.current: Task | None = None
+        self._fusion: Fusion | None = None
+
+    @property
+    def fusion(self) -> Fusion:
+        self._fusion = self._fusion or Fusion(self.model, self.routers, self.device, self.dtype)
+        return self._fusion
+
+    @contextmanager
+    def engaged(self, path: Path, gradients: bool = False) -> Iterator[None]:
+        """Everything that lesion does to a model happens inside this, and is undone after it."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(gradients))
+            if self.device.type == "cuda":
+                stack.enter_context(torch.cuda.device(self.device))
+            for module in self.model.modules():
+                if module.training:
+                    module.training = False
+                    stack.callback(setattr, module, "training", True)
+            if path.fused:
+                stack.enter_context(self.fusion.applied())
+            if path.packed:
+                stack.enter_context(packed_attention_for(self.routers.backbone))
+            self.steering = stack.enter_context(Steering(self.routers).attached())
+            yield
+
+    def score(self, tasks: Sequence[Task], advance: Advance) -> list[Floats]:
+        """For each task, [condition, scored token]."""
+        head = self.model.get_output_embeddings()
+        found = []
+        for index, state, final in self.finals(tasks, advance):
+            rows = final.flatten(0, 1)[state.batch.positions.to(final.device)]
+            nll = token_nll(head, self.finish, rows, state.batch.targets, self.path.fused)
+            found.append((index, state.members, state.columns, nll))
+        results = [np.empty((len(task.conditions), task.batch.scored.sum()), np.float32) for task in tasks]
+        for index, members, columns, nll in found:
+            for member in members:
+                if not isinstance(columns, slice):
+                    results[index][member] = results[index][0]
+                results[index][member, columns] = nll.cpu().numpy()
+        return results
+
+    def finals(self, tasks: Sequence[Task], advance: Advance) -> Iterator[tuple[int, State, Tensor]]:
+        """What the output layer receives, for each task and each distinct condition, the first condition first."""
+        for task in tasks:
+            task.edits = [compile_edits([each], self.routers.layout, self.device) for each in task.conditions]
+        yield from (self._by_layer if self.path.layerwise else self._by_condition)(tasks, advance)
+        self.steering.prove()
+
+    def _by_condition(self, tasks: Sequence[Task], advance: Advance) -> Iterator[tuple[int, State, Tensor]]:
+        for index, task in enumerate(tasks):
+            for members in _agreeing(task, range(len(task.conditions)), self.running):
+                with self._under(task, members, task.batch, self.running):
+                    final = self.stack.whole(task.batch)
+                yield index, State(members, task.batch, final, []), final
+                advance(len(task.batch.real) * len(members))
+
+    def _by_layer(self, tasks: Sequence[Task], advance: Advance) -> Iterator[tuple[int, State, Tensor]]:
+        states = []
+        for task in tasks:
+            hidden, calls = self.stack.enter(task.batch)
+            states.append([State(list(range(len(task.conditions))), task.batch, hidden, calls)])
+        for layer in self.running:
+            with self.hold(layer):
+                for task, pending in zip(tasks, states, strict=True):
+                    for _ in range(len(pending)):
+                        pending.extend(self._branches(task, pending.pop(0), layer))
+                    advance(len(task.batch.real) * len(task.conditions) / len(self.running))
+        for index, pending in enumerate(states):
+            while pending:
+                state = pending.pop(0)
+                yield index, state, self.stack.leave(state.batch, state.hidden.to(self.device, non_blocking=True))
+
+    def _branches(self, task: Task, state: State, layer: int) -> list[State]:
+        hidden = state.hidden.to(self.device, non_blocking=True) if task.spill else state.hidden
+        groups = _agreeing(task, state.members, [layer])
+        branches: list[State] = []
+        for members in groups:
+            with self._under(task, members, state.batch, [layer]):
+                # Some layers write into their input.
+                output = self.stack.step(layer, hidden.clone() if len(groups) > 1 else hidden, state.calls)
+            if task.spill:
+                reusable = not branches and state.hidden.is_cpu and state.hidden.dtype == output.dtype
+                parked = state.hidden if reusable else torch.empty(output.shape, dtype=output.dtype, pin_memory=True)
+                output = parked.copy_(output, non_blocking=True)
+            branch = replace(state, members=members, hidden=output)
+            last_edit = all(max(task.conditions[member].experts, default=-1) == layer for member in members)
+            if task.prune and not task.spill and branches and 0 in branches[0].members and last_edit:
+                branches += self._pruned(branch, branches[0])
+            else:
+                branches.append(branch)
+        return branches
+
+    def _pruned(self, branch: State, baseline: State) -> list[State]:
+        """Keep only the texts whose hidden states differ from the baseline's by more than fp32 rounding."""
+        ours, theirs = branch.hidden.flatten(2).flatten(0, 1), baseline.hidden.flatten(2).flatten(0, 1)
+        moved = ~((ours - theirs).abs().amax(1) <= 1e-6 * theirs.abs().amax(1))
+        rows = set(branch.batch.owners[moved].unique().tolist()) - {len(branch.batch.lengths)}
+        if not rows:
+            baseline.members = baseline.members + branch.members
+            return []
+        if len(rows) == len(branch.batch.lengths):
+            return [branch]
+        batch, hidden, columns = branch.batch.subset(rows, branch.hidden)
+        return [State(branch.members, batch, hidden, self.stack.enter(batch)[1], columns)]
+
+    @contextmanager
+    def _under(self, task: Task, members: list[int], batch: Batch, layers: Sequence[int]) -> Iterator[None]:
+        self.current, self.steering.edits = task, task.edits[members[0]]
+        self.steering.slots.clear()
+        yield
+        due = batch.tokens * self.routers.layout.active
+        for layer in set(layers) & set(self.routers.layout.layers):
+            if self.steering.slots[layer] < due:
+                raise RunError(f"Layer {layer} routed {self.steering.slots[layer]} of {due} slots. Run `lesion check`.")
+
+
+def _agreeing(task: Task, members: Sequence[int], layers: Sequence[int]) -> list[list[int]]:
+    groups: dict[Any, list[int]] = {}
+    for member in members:
+        groups.setdefault(tuple(task.conditions[member].at(layer) for layer in layers), []).append(member)
+    return list(groups.values())

@@ -1,0 +1,1 @@
+"""Triton kernels. None waits for the device, none depends on the mask, and Triton caches each on disk."""

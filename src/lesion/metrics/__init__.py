@@ -1,0 +1,1 @@
+"""Turn an item into a request, and the answer into a number."""

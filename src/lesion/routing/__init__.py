@@ -1,0 +1,1 @@
+"""Find a model's routers; mask, inject and record; refuse what cannot be exact."""

@@ -1,0 +1,66 @@
+"""Whether a study's parts fit each other."""
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from lesion.core.errors import LesionError, suggest
+from lesion.study.schema import ATLAS, EVERY, MOST_AXES
+
+if TYPE_CHECKING:
+    from lesion.study.schema import Study
+
+
+def check(study: "Study") -> None:
+    axes = [axis for members in study.domains.values() for axis in members]
+    if not axes:
+        raise LesionError('no axes are named. List them under [domains], such as language = ["en", "ar"].')
+    if len(axes) > MOST_AXES:
+        raise LesionError(f"{len(axes)} axes are more than the limit of {MOST_AXES}. Split the study.")
+    if twice := [axis for axis, count in Counter(axes).items() if count > 1]:
+        raise LesionError(f"axis {twice[0]!r} is listed twice under [domains]. Give each axis one domain.")
+    if ATLAS in study.passes:
+        raise LesionError("a pass cannot be called `atlas`. Rename it.")
+    for name in study.corpora:
+        _check_corpus(study, name, axes)
+    measured = [axis for name in study.passes for axis in study.axes_of(name)]
+    for axis in study.tested:
+        if axis not in measured:
+            raise LesionError(f"no pass measures hypothesis {axis!r}. {suggest(axis, dict.fromkeys(measured))}")
+    for name in study.passes:
+        tested = [axis for axis in study.axes_of(name) if axis in study.tested]
+        if not tested:
+            raise LesionError(
+                f"pass {name!r} measures none of the hypotheses. Remove it, or add one of its axes to them."
+            )
+        for axis in tested:
+            if len(set(study.domain_of(axis)) & set(study.axes_of(name))) < 2:
+                raise LesionError(
+                    f"pass {name!r} has nothing to compare {axis!r} with: selectivity needs two axes of one domain. Add one."
+                )
+    for control in (study.controls.load_matched, study.controls.shuffled):
+        for name in control if isinstance(control, list) else ():
+            if name not in study.passes:
+                raise LesionError(f"[controls] names no pass {name!r}. {suggest(name, study.passes)}")
+
+
+def _check_corpus(study: "Study", name: str, known: list[str]) -> None:
+    corpus, axes = study.corpora[name], study.axes_of(name)
+    where = "[atlas]" if name == ATLAS else f"[passes.{name}]"
+    for axis in axes:
+        if axis not in known and name != ATLAS:
+            raise LesionError(f"{where} has axis {axis!r}, which is in no domain. {suggest(axis, known)}")
+        if axis not in corpus.data and EVERY not in corpus.data:
+            raise LesionError(f"{where} has no data for axis {axis!r}. Add its source, or take it out of `axes`.")
+    for key, table in corpus:
+        for axis in table if isinstance(table, dict) and key != "data" else ():
+            if axis != EVERY and axis not in axes:
+                raise LesionError(
+                    f"{where} sets `{key}` for {axis!r}, which it does not measure. {suggest(axis, axes)}"
+                )
+    sources = Counter(corpus.source(axis).model_dump_json() for axis in axes)
+    if same := [axis for axis in axes if sources[corpus.source(axis).model_dump_json()] > 1]:
+        raise LesionError(
+            f"{where} reads {same[0]!r} and {same[1]!r} from the same place. Put {{axis}} in the pattern."
+        )
+    if len(axes) < 2:
+        raise LesionError(f"{where} needs at least two axes to compare. Add one.")

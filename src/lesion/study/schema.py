@@ -1,0 +1,238 @@
+"""The study file."""
+
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
+
+from lesion.core.errors import LesionError, first_line, suggest
+from lesion.core.languages import flores_code
+from lesion.study.files import read_text
+
+EVERY = "*"
+ATLAS = "atlas"
+FEWEST_ITEMS, MOST_ITEMS, MOST_AXES = 8, 100_000, 256
+LARGEST_STUDY_FILE = 16 * 2**20
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+Method = Literal["contrast", "lift", "causal", "risk_difference", "reap"]
+Scope = Literal["layer", "tied"]
+
+
+def _for_every_axis(given: Any) -> Any:
+    return given if isinstance(given, dict) else {EVERY: given}
+
+
+def _sources(given: Any) -> Any:
+    is_table = isinstance(given, dict) and not {"path", "hub"} & set(given)
+    table = given if is_table else {EVERY: given}
+    return {axis: {"path": os.fspath(each)} if isinstance(each, str | Path) else each for axis, each in table.items()}
+
+
+Value = TypeVar("Value")
+PerAxis = Annotated[dict[str, Value], BeforeValidator(_for_every_axis)]
+Name = Annotated[str, Field(min_length=1, max_length=100)]
+Whole = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
+Count = Annotated[int, Field(strict=True, ge=FEWEST_ITEMS, le=MOST_ITEMS)]
+Tokens = Annotated[int, Field(strict=True, ge=2, le=2**20)]
+Draws = Annotated[int, Field(strict=True, ge=2, le=1000)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}")
+        return given
+
+
+class Source(Section):
+    path: str | None = None
+    hub: str | None = None
+    config: str | None = None
+    split: str = "test"
+    revision: str | None = None
+    scan: Annotated[int, Field(ge=FEWEST_ITEMS, le=10**7)] = 20_000
+    text: str | None = None
+    prompt: str | None = None
+    completion: str | None = None
+    answer: str | None = None
+    id: str | None = None
+    group: str | Literal[False] | None = None
+
+    @model_validator(mode="after")
+    def _one_place(self) -> Self:
+        if (self.path is None) == (self.hub is None):
+            raise ValueError("give either `path` or `hub`")
+        return self
+
+    @property
+    def label(self) -> str:
+        return self.path or " ".join(filter(None, [self.hub, self.config, self.split]))
+
+    def for_axis(self, axis: str) -> "Source":
+        filled = {}
+        for key in ("path", "hub", "config", "text"):
+            if pattern := getattr(self, key):
+                if "{flores}" in pattern and not flores_code(axis):
+                    raise LesionError(f"{axis!r} has no FLORES code that lesion knows. Name the axis like swh_Latn.")
+                filled[key] = pattern.replace("{axis}", axis).replace("{flores}", flores_code(axis) or "")
+        return self.model_copy(update=filled)
+
+
+class Corpus(Section):
+    data: Annotated[dict[Name, Source], BeforeValidator(_sources), Field(min_length=1)]
+    axes: list[Name] | None = None
+    items: PerAxis[Count] = {}
+    max_tokens: PerAxis[Tokens] = {}
+
+    def source(self, axis: str) -> Source:
+        return self.data.get(axis, self.data.get(EVERY, Source(path=""))).for_axis(axis)
+
+    def setting(self, key: str, axis: str, default: Any = None) -> Any:
+        table = getattr(self, key)
+        return table.get(axis, table.get(EVERY, default))
+
+
+class Pass(Corpus):
+    metric: PerAxis[str] = {}
+    chat: PerAxis[bool] = {}
+    shots: PerAxis[Annotated[int, Field(ge=0, le=64)]] = {}
+    generate: PerAxis[bool] = {}
+    max_new_tokens: PerAxis[Annotated[int, Field(ge=1, le=2**17)]] = {}
+    temperature: PerAxis[Annotated[float, Field(ge=0, le=10)]] = {}
+    stop: PerAxis[list[Annotated[str, Field(min_length=1)]]] = {}
+
+
+class Families(Section):
+    method: Method = "contrast"
+    scope: Scope = "layer"
+    size: Annotated[int, Field(strict=True, ge=1)] | None = None
+    exclude: list[Whole] = []
+    layers: Annotated[list[Whole], Field(min_length=1)] | None = None
+    given: Any = {}
+    estimate: Literal["fast", "exact"] = "fast"
+    checked_experts: Annotated[int, Field(ge=3, le=10_000)] = 24
+
+
+class Controls(Section):
+    random_draws: Draws = 10
+    critical_screen: bool = True
+    critical_nats: Annotated[float, Field(gt=0)] = 1.0
+    load_matched: bool | list[str] = True
+    load_matched_draws: Draws = 5
+    shuffled: bool | list[str] = False
+    all_axes: bool = False
+
+
+class Rules(Section):
+    selectivity: Annotated[float, Field(gt=0, le=1)] = 1 / 3
+    resamples: Annotated[int, Field(ge=200, le=20_000)] = 2000
+    floor_margin: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    least_changed: Annotated[float, Field(ge=0, le=1)] = 0.05
+
+
+class Study(Section):
+    """A study, with the keys of the study file. Paths are relative to the file, or else to the working folder."""
+
+    model: Annotated[
+        Annotated[str, Field(min_length=1)], BeforeValidator(lambda m: os.fspath(m) if isinstance(m, Path) else m)
+    ]
+    revision: str = "main"
+    dtype: Annotated[
+        Literal["bfloat16", "float16", "float32"] | None, BeforeValidator(lambda d: DTYPES.get(str(d), d))
+    ] = None
+    engine: Literal["transformers", "vllm"] = "transformers"
+    operator: Literal["mask", "zero"] = "mask"
+    trust_remote_code: bool = False
+    seed: Whole = 2026
+    seeds: Annotated[list[Whole], Field(max_length=100)] = []
+    hypotheses: Annotated[list[Name], Field(min_length=1)] | None = None
+    domains: dict[Name, list[Name]] = {}
+    atlas: Corpus
+    families: Families = Families()
+    controls: Controls = Controls()
+    rules: Rules = Rules()
+    passes: Annotated[dict[Name, Pass], Field(min_length=1, max_length=100)]
+    _folder: Path = PrivateAttr(default_factory=Path.cwd)
+
+    def __init__(self, /, **settings: Any) -> None:
+        from lesion.study.coherence import check
+
+        try:
+            super().__init__(**settings)
+        except ValidationError as invalid:
+            faults = sorted(invalid.errors(), key=lambda fault: "unknown key" not in fault["msg"])
+            raise LesionError(_described(faults[0])) from None
+        self.seeds = list(dict.fromkeys(self.seeds))
+        if self.seeds and "seed" not in settings:
+            self.seed = self.seeds[0]
+        self.seeds = [seed for seed in self.seeds if seed != self.seed]
+        named = [axis for corpus in self.corpora.values() for axis in corpus.axes or corpus.data if axis != EVERY]
+        self.domains = self.domains or {"all": list(dict.fromkeys(named))}
+        self.hypotheses = list(
+            dict.fromkeys(self.hypotheses or [a for name in self.passes for a in self.axes_of(name)])
+        )
+        check(self)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> "Study":
+        text = read_text(Path(path), LARGEST_STUDY_FILE)
+        try:
+            study = cls(**tomllib.loads(text))
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            hint = (
+                " Write paths with / and not \\."
+                if "\\" in text
+                else " Use straight quotes." * bool(re.search("[“”‘’]", text))
+            )
+            raise LesionError(f"{path} is not valid TOML: {first_line(error)}.{hint}") from error
+        except LesionError as error:
+            raise LesionError(f"{path}: {error}") from error
+        return study.within(Path(path).absolute().parent)
+
+    def within(self, folder: Path) -> "Study":
+        self._folder = folder
+        return self
+
+    def locate(self, path: str) -> Path:
+        return self._folder / os.path.expanduser(path.replace("\\", "/"))
+
+    @property
+    def model_location(self) -> str:
+        folder = self.locate(self.model)
+        return str(folder.resolve()) if os.path.isdir(folder) else self.model
+
+    @property
+    def corpora(self) -> dict[str, Corpus]:
+        return {ATLAS: self.atlas, **self.passes}
+
+    @property
+    def tested(self) -> list[str]:
+        return self.hypotheses or []
+
+    def axes_of(self, name: str) -> list[str]:
+        corpus = self.corpora[name]
+        in_domains = [axis for axes in self.domains.values() for axis in axes] if EVERY in corpus.data else []
+        return list(dict.fromkeys(corpus.axes or [*in_domains, *(axis for axis in corpus.data if axis != EVERY)]))
+
+    def domain_of(self, axis: str) -> list[str]:
+        return next(axes for axes in self.domains.values() if axis in axes)
+
+    def passes_with(self, control: bool | list[str]) -> list[str]:
+        return [name for name in self.passes if control is True or (control and name in control)]
+
+
+def _described(fault: Any) -> str:
+    where = ".".join(str(part) for part in fault["loc"] if part != EVERY)
+    if fault["type"] == "missing":
+        return f"`{where}` is missing. Add it; `lesion init` writes a complete study to start from."
+    if fault["type"] == "value_error":
+        return f"{f'in [{where}], ' if where else ''}{fault['msg'].removeprefix('Value error, ')}"
+    return f"`{where}` cannot be {repr(fault['input'])[:80]}. {fault['msg']}."

@@ -1,0 +1,41 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Other people's data (the paper's files, public corpora), which the repository does not hold."""
+    if "LESION_SHARED" not in os.environ:
+        pytest.skip("LESION_SHARED does not name the folder of reference data")
+    return Path(os.environ["LESION_SHARED"])
+
+
+@pytest.fixture(scope="session")
+def planted(tmp_path_factory):
+    """A folder with the planted model and its corpora, and the answer."""
+    from lesion.controls.planted import Plan, write
+
+    folder = tmp_path_factory.mktemp("planted")
+    return folder, write(folder, Plan(critical=True, decoy=True), seed=0)
+
+
+@pytest.fixture(scope="session")
+def finished(planted, tmp_path_factory):
+    """A whole run on the planted model. Tests that change it work on a copy."""
+    from studies import planted_study
+
+    import lesion
+
+    study = planted_study(planted[0], controls={"shuffled": True})
+    return lesion.run(study, out=tmp_path_factory.mktemp("finished") / "run", progress=False)
