@@ -58,7 +58,7 @@ def main():
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--cases", nargs="+", default=["mixed"], choices=[*LENGTHS, "skewed"])
     parser.add_argument("--tokens", type=int, default=125_000)
-    parser.add_argument("--masks", type=int, default=3)
+    parser.add_argument("--masks", type=int, default=7)
     parser.add_argument("--budgets", type=int, nargs="+", help="the peer's batch sizes to try, in tokens")
     parser.add_argument("--experts", nargs="+", help="the peer's experts implementations to try")
     options = parser.parse_args()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers.models.auto import configuration_auto, modeling_auto
 
 EXPERTS, ACTIVE, VOCABULARY = 12, 2, 260
@@ -20,7 +21,9 @@ WRAPPED = {"cohere2_vision": "cohere2_moe"}
 SIZES = {
     r"(unpadded_)?vocab_size(_per_layer_input)?": VOCABULARY,
     r"(out_|text_|moe_|projector_|adapter_)?hidden_size|d_model|embed_dim": 32,
-    r"(\w+_)?intermediate_size(_mlp)?|(expert_)?ffn_hidden_size": 16,
+    r"(\w+_)?intermediate_size(_mlp)?|expert_ffn_hidden_size": 16,
+    r"ffn_hidden_size": 32,
+    r"sliding_window(_size)?": 6,
     r"num_hidden_layers|n_layers|num_layers": 4,
     r"depth": 1,
     r"(swa_)?num_attention_heads|n_heads|num_heads": 4,
@@ -45,12 +48,13 @@ SPECIAL = {
     "bailing_hybrid": {"layer_group_size": 2},
     "dbrx": {
         "attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0},
-        "ffn_config": {"ffn_hidden_size": 32, "moe_num_experts": EXPERTS, "moe_top_k": ACTIVE},
     },
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense"] + ["sparse"] * 3},
     "deepseek_v2": {"topk_method": "group_limited_greedy"},
+    "cohere2_moe": {"num_shared_experts": 2, "expert_selection_fn": "sigmoid"},
+    "deepseek_v4": {"mlp_layer_types": ["moe"] * 4},
     "doge": {"is_moe": True, "num_experts": 16},
-    "dots3_note_text": {"per_layer_config": {}},
+    "dots3_note_text": {"head_dim": 32, "per_layer_config": {2: {"head_dim": 32}, 3: {"head_dim": 32}}},
     "dots1": {"n_shared_experts": 1},
     "ernie4_5_vl_moe_text": {
         "moe_intermediate_size": [16, 16],
@@ -81,7 +85,7 @@ SPECIAL = {
     "mimo_v2_flash": {"num_key_value_heads": 2},
     "nemotron_h": {"layers_block_type": ["mamba", "moe", "attention", "moe"]},
     "qwen4_exp_text": {**INDEXER, "hc_lowrank": 8},
-    "step3p5": {"sliding_window": 64, "num_sliding_attention_heads": 4},
+    "step3p5": {"num_sliding_attention_heads": 4},
     "zaya": {"num_experts_per_tok": 1, "router_hidden_size": 16},
 }
 
@@ -101,23 +105,23 @@ def candidates():
     return sorted(found)
 
 
-def small_config(config_class, **overrides):
+def small_config(config_class, experts=EXPERTS, **overrides):
     settings = {}
     default = config_class()
     for field in dataclasses.fields(config_class):
         value = vars(default).get(field.name)
         if isinstance(value, transformers.PreTrainedConfig):
-            settings[field.name] = small_config(type(value))
+            settings[field.name] = small_config(type(value), experts)
         for pattern, size in SIZES.items():
             if re.fullmatch(pattern, field.name):
-                settings[field.name] = size
+                settings[field.name] = experts if size == EXPERTS else size
     return config_class(**{**settings, **copy.deepcopy(SPECIAL.get(config_class.model_type, {})), **overrides})
 
 
-def tiny(name, seed=0, **overrides):
+def tiny(name, seed=0, experts=EXPERTS, **overrides):
     if name in WRAPPED:
-        overrides["text_config"] = small_config(transformers.CONFIG_MAPPING[WRAPPED[name]])
-    config = small_config(transformers.CONFIG_MAPPING[name], **overrides)
+        overrides["text_config"] = small_config(transformers.CONFIG_MAPPING[WRAPPED[name]], experts)
+    config = small_config(transformers.CONFIG_MAPPING[name], experts, **overrides)
     causal = name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
     with torch.device("meta"):
@@ -130,4 +134,53 @@ def tiny(name, seed=0, **overrides):
             # Selection biases start at zero and some routers too, which would hide the leaks that matter.
             if re.search(r"e_score_correction_bias|expert_bias|balancing_biases", key) or tensor.is_floating_point() and tensor.ndim > 1 and re.search(r"expert|router|gate|mlp", key):
                 tensor.normal_(0, 0.2)
+    return model
+
+
+def without_experts(name, model, removed):
+    """A smaller model in which these experts do not exist. Every layer must lose as many."""
+    count = len(next(iter(removed.values())))
+    smaller = tiny(name, experts=EXPERTS - count)
+    whole = model.state_dict()
+    for key, target in smaller.state_dict().items():
+        source = whole[key]
+        if source.shape != target.shape:
+            gone = removed[int(re.search(r"\.(\d+)\.", key)[1])]
+            dim = next(dim for dim in range(source.ndim) if source.shape[dim] != target.shape[dim])
+            rows_each = (source.shape[dim] - target.shape[dim]) // count
+            source = source.index_select(dim, torch.tensor([r for r in range(source.shape[dim]) if r // rows_each not in gone]))
+        target.copy_(source)
+    for path, module in model.named_modules():
+        if type(module).__name__ == "JetMoeAttention":  # its experts are no MLP experts, and all stay
+            smaller.set_submodule(path, module)
+    return smaller
+
+
+def plain_nll(model, tokens, start=1):
+    """Stock transformers on one item."""
+    ids = torch.tensor([tokens])
+    with torch.no_grad():
+        logits = model(input_ids=ids, use_cache=False).logits[0].double()
+    return torch.nn.functional.cross_entropy(logits[start - 1 : -1], ids[0, start:]).item()
+
+
+def random_items(*lengths, seed=0):
+    stream = torch.Generator().manual_seed(seed)
+    return [torch.randint(3, VOCABULARY - 4, (length,), generator=stream).tolist() for length in lengths]
+
+
+def byte_tokenizer(template=None):
+    """A token for each byte, after three special ones. `template` is such as "<s> $A"."""
+    symbols = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    if template:
+        core.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", 1), ("</s>", 2)])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
+
+
+def save_tiny(name, folder, **overrides):
+    model = tiny(name, **overrides)
+    model.save_pretrained(folder, max_shard_size="100KB")
+    byte_tokenizer().save_pretrained(folder)
     return model

@@ -27,7 +27,7 @@ def planted(tmp_path_factory):
     from lesion.controls.planted import Plan, write
 
     folder = tmp_path_factory.mktemp("planted")
-    return folder, write(folder, Plan(critical=True, decoy=True), seed=0)
+    return folder, write(folder, Plan(critical=True), seed=0)
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,7 @@ from lesion.audit import followups
 from lesion.audit.comparison import compare_runs
 from lesion.audit.conclusion import conclude
 from lesion.audit.evaluation import Experiment, evaluate
+from lesion.audit.followups import Subject
 from lesion.audit.stored import load_atlas
 from lesion.audit.team import joined
 from lesion.audit.verification import verify
@@ -107,7 +108,7 @@ class Audit:
 
     def _follow_up(
         self,
-        design: Callable[[followups.Subject], Experiment],
+        design: Callable[[Subject], Experiment],
         family: str | None,
         pass_name: str | None = None,
         items: int | None = None,

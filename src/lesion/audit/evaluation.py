@@ -14,6 +14,8 @@ from lesion.core.conditions import BASELINE, Condition
 from lesion.store.files import read_document
 from lesion.store.scores import Scores
 
+FULL_EFFECT = 0.9
+
 
 @dataclass
 class Experiment:
@@ -72,6 +74,11 @@ def evaluate(place: Path, registration: Mapping[str, Any]) -> dict[str, Any]:
     modular = [step["at"] for step in steps if step["outcome"] == "modular"]
     if plan["kind"] == "dose":
         described["smallest_modular"] = min(modular, default=None)
+        # Beyond its real size, a family gains only what random experts would add.
+        curve = {step["at"]: step["effects"][own] for step in steps if step["series"] == "family"}
+        excess = {size: each["effect"] - each["null_mean"] for size, each in curve.items()}
+        full = [size for size in curve if excess[size] >= FULL_EFFECT * max(excess.values()) > 0]
+        described["full_effect_at"] = min(full, default=None)
     if plan["kind"] == "scan":
         on_target = [(step["at"], step["effects"][own]) for step in steps]
         described["acts_in"] = [at for at, effect in on_target if effect["ci"][0] > max(0, effect.get("null_band", 0))]

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, Qwen3MoeConfig, Qwen3MoeForCausalLM, logging
 
@@ -34,7 +33,7 @@ class Plan:
     critical: bool = False
     """An expert in the first layer that every word needs."""
     decoy: bool = False
-    """An expert in the last layer that draws all of the first axis's traffic, and does nothing."""
+    """An expert that draws more of the first axis's traffic than the module beside it, and does nothing."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +85,10 @@ def build(plan: Plan, seed: int) -> tuple[Qwen3MoeForCausalLM, Planted]:
         router[:, WORD] = 0.3 * noise(EXPERTS, VOCABULARY)
         inward[:, :VOCABULARY, CONSTANT], inward[:, VOCABULARY:, WORD] = OPEN / BALLAST, identity / OPEN
         outward[:, LOGITS] = BACKGROUND * noise(EXPERTS, VOCABULARY, VOCABULARY)
+        if plan.decoy and index == MODULE_LAYERS[-1]:
+            decoy[index] = [expert := spare.pop(0)]
+            router[expert, WORD], outward[expert] = -2.0, 0.0
+            router[expert, WORD][_words(AXES[0])] = 1.5
         for axis, strength in plan.strengths.items() if index in MODULE_LAYERS else ():
             served = _words(axis)
             if axis in plan.also_serves:
@@ -94,16 +97,12 @@ def build(plan: Plan, seed: int) -> tuple[Qwen3MoeForCausalLM, Planted]:
             for expert in members:
                 router[expert, WORD] = -2.0
                 router[expert, WORD][served] = 1.0
-            gates = F.softmax(router[:, WORD].T.topk(ACTIVE).values, -1)[served, 0]
+            gates = (1.0 - router[:, WORD].T.topk(ACTIVE).values.logsumexp(-1)).exp()[served]
             for expert in members:
                 outward[expert, LOGITS] = 0
                 outward[expert, LOGITS][:, served] = (
                     rule[:, served] * strength / (len(MODULE_LAYERS) * MODULE_SIZE * gates)
                 )
-        if plan.decoy and index == LAYERS - 1:
-            decoy[index] = [expert := spare.pop()]
-            router[expert, WORD], outward[expert] = -2.0, 0.0
-            router[expert, WORD][_words(AXES[0])] = 1.5
         if plan.critical and index == 0:
             # It cancels a huge value in the embedding. Left standing, that value makes every later norm erase the rest.
             critical[index] = [expert := spare.pop()]

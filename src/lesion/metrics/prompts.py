@@ -1,5 +1,6 @@
 """How tasks are put to a model."""
 
+import re
 from datetime import datetime
 from string import ascii_uppercase
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from lesion.core.errors import LesionError, first_line
 from lesion.study.formats import Item
 
+TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 TEMPLATE_DATE = datetime(2026, 1, 1)
 """Some chat templates print today's date, which would change every prompt overnight."""
 
@@ -61,12 +63,13 @@ def conversation(tokenizer: Any, examples: list[tuple[str, str]], question: str,
     turns = [text for example in examples for text in example] + [question]
     messages = [{"role": "assistant" if index % 2 else "user", "content": text} for index, text in enumerate(turns)]
     try:
+        dated = TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), tokenizer.get_chat_template())
         return tokenizer.apply_chat_template(
             messages,
             tokenize=False,
             add_generation_prompt=True,
             enable_thinking=False,
-            strftime_now=TEMPLATE_DATE.strftime,
+            chat_template=dated,
         )
     except Exception as error:  # a template may raise anything
         raise LesionError(

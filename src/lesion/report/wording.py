@@ -71,12 +71,13 @@ def precision(model: Document) -> str:
 def followup_summary(result: Document) -> str:
     family, steps = result["family"], result["steps"]
     if result["kind"] == "dose":
-        smallest = result["smallest_modular"]
+        smallest, full = result["smallest_modular"], result["full_effect_at"]
+        level = f" Its effect over random sets is 90% complete at {full}." if full else ""
         return (
             f"{family} is modular from {smallest} experts a layer."
             if smallest
             else f"{family} is modular at no size tried."
-        )
+        ) + level
     if result["kind"] == "scan":
         where = ", ".join(result["acts_in"])
         return (

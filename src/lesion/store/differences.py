@@ -8,7 +8,9 @@ MOST_NAMED = 4
 
 
 def name_differences(stored: Any, current: Any) -> str | None:
-    found = list(_walk("", stored, json.loads(json.dumps(current))))
+    """Only the first section that differs is named, since the later ones follow from the earlier."""
+    sections = (list(_walk(key, stored[key], value)) for key, value in json.loads(json.dumps(current)).items())
+    found = next(filter(None, sections), [])
     more = f"; and {len(found) - MOST_NAMED} more" if len(found) > MOST_NAMED else ""
     return "; ".join(found[:MOST_NAMED]) + more if found else None
 

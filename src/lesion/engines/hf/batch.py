@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ class Batch:
         self.real = _ranges(self.offsets, self.lengths)
 
         ids, owners = np.zeros(widths.sum(), np.int64), np.full(widths.sum(), len(rows))
-        ids[self.real] = np.concatenate([np.array(row) for row in rows])
+        ids[self.real] = np.fromiter(chain.from_iterable(rows), np.int64, len(self.real))
         owners[self.real] = np.repeat(np.arange(len(rows)), self.lengths)
         self.owners = self._tensor(owners)
         self.inputs: dict[str, Any] = {"input_ids": self._tensor(ids).view(self.shape), "use_cache": False}
@@ -45,8 +46,10 @@ class Batch:
 
         self.scored = np.array([span.scored for span in spans])
         starts = self.offsets[self.row_of] + [span.start - 1 for span in spans]
-        self.positions = self._tensor(_ranges(starts, self.scored))
-        self.targets = self._tensor(np.concatenate([np.array(span.tokens[span.start :]) for span in spans]))
+        positions = _ranges(starts, self.scored)
+        targets = ids[np.minimum(positions + 1, len(ids) - 1)]
+        targets[np.cumsum(self.scored) - 1] = [span.tokens[-1] for span in spans]
+        self.positions, self.targets = self._tensor(positions), self._tensor(targets)
 
     @property
     def tokens(self) -> int:

@@ -27,8 +27,8 @@ from lesion.routing.outputs import output_sizes
 from lesion.routing.sites import Site, find_routers
 from lesion.routing.tally import Tally
 
-WORTH_COMPILING = 20_000
-"""Token passes. A shorter job ends on the library's path before the kernels could be loaded."""
+WORTH_COMPILING = 1e14
+"""Operations. A shorter job ends on the library's path in less time than the kernels take to load."""
 
 _tested: WeakKeyDictionary[Any, dict[Any, Findings]] = WeakKeyDictionary()
 
@@ -57,7 +57,7 @@ class TransformersEngine:
 
         if runner.device.type == "cpu" and not (memory or self.streamed):
             cpu.keep_freed_memory()
-        fast, notes = _can_go_fast(runner, token_passes)
+        fast, notes = _can_go_fast(runner, 2 * self.footprint.active_parameters * token_passes)
         known, key = _tested.setdefault(runner.model, {}), (runner.device, runner.dtype, fast)
         if key not in known:
             known[key] = self_test(runner, sample, fast, bool(self.streamed))
@@ -185,7 +185,7 @@ class TransformersEngine:
         return [tally.traffic() for tally in tallies.values()]
 
 
-def _can_go_fast(runner: Runner, token_passes: float) -> tuple[bool, list[str]]:
+def _can_go_fast(runner: Runner, operations: float) -> tuple[bool, list[str]]:
     if len(set(getattr(runner.model, "hf_device_map", {}).values())) > 1:
         return False, ["The model is split between devices, so it takes transformers' own path."]
     if runner.device.type == "cpu":
@@ -199,7 +199,7 @@ def _can_go_fast(runner: Runner, token_passes: float) -> tuple[bool, list[str]]:
         return False, ["The fused kernels need Triton and an Ampere or later GPU."]
     if runner.dtype == torch.float32:
         return False, ["The fused kernels cover bfloat16 and float16, which are several times faster than float32."]
-    return token_passes >= WORTH_COMPILING, []
+    return operations >= WORTH_COMPILING, []
 
 
 def _out_of_memory() -> RunError:

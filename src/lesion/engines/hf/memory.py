@@ -11,7 +11,7 @@ from torch import nn
 from lesion.engines.checkpoint import is_other_modality
 from lesion.routing.sites import Routers
 
-LARGEST_BATCH = {"cuda": 32768, "cpu": 3072}
+LARGEST_BATCH = {"cuda": 65536, "cpu": 3072}
 SMALLEST_BATCH = 256
 LOSS_BYTES = {"cuda": 2**29, "cpu": 2**26}
 MOST_DECODE_TOKENS = {"cuda": 2**21, "cpu": 2**16}
@@ -58,9 +58,9 @@ def footprint(model: Any, routers: Routers) -> Footprint:
     layout, embedding = routers.layout, model.get_input_embeddings().weight
     size, hidden = embedding.element_size(), embedding.shape[1]
     layers = [sum(weight.nbytes for weight in layer.parameters()) for layer in routers.layers]
-    tied = embedding.nbytes * (
-        model.get_output_embeddings().weight is not embedding and model.config.get_text_config().tie_word_embeddings
-    )
+    # A model built without weights has not tied its output layer yet, and would count it twice.
+    untied = model.get_output_embeddings().weight is not embedding
+    tied = embedding.nbytes * (untied and getattr(model.config, "tie_word_embeddings", False))
     text = sum(weight.nbytes for name, weight in model.named_parameters() if not is_other_modality(name)) - tied
     routed = [sum(w.numel() for module in site.experts for w in module.parameters()) for site in routers.sites]
     expert_width = routed[0] // (3 * layout.experts * hidden)

@@ -28,9 +28,12 @@ class Reach:
     window: int | None
 
 
-def _reach(*, config: Any, local_size: int | None = None, **_: Any) -> Reach:
-    if getattr(config, "attention_chunk_size", None):
-        raise NotImplementedError("attention is chunked")
+def _reach(*, mask_function: Any, local_size: int | None = None, **_: Any) -> Reach:
+    # The self-test's texts are shorter than a real window, so the model's rule is tried at a far position.
+    far = torch.tensor(2 * (local_size or 8) + 1)
+    keys, zero = torch.arange(int(far) + 2), torch.tensor(0)
+    if not torch.equal(mask_function(zero, zero, far, keys), (keys <= far) & (keys > far - (local_size or far + 1))):
+        raise NotImplementedError("its mask is not a plain causal window")
     return Reach(_current.get(), local_size)
 
 

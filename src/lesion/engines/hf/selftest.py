@@ -18,7 +18,7 @@ from lesion.engines.hf.head import measure_finish
 from lesion.engines.hf.runner import Path, Runner, Task
 
 SAMPLE_TEXTS, SAMPLE_TOKENS = 3, 24
-TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
+TOLERANCE = {torch.float32: 3e-4, torch.float16: 0.05, torch.bfloat16: 0.2}
 """On the median token, since rounding can flip a near-tied routing choice and move a few tokens a lot."""
 ATTENTION_TILE = 128
 

@@ -22,12 +22,12 @@ class Tiles:
     stages: int
 
 
-def choose_tiles(slots: int, experts: int, width: int, device: torch.device) -> tuple[Tiles, Tiles]:
+def choose_tiles(slots: int, experts: int, device: torch.device) -> tuple[Tiles, Tiles]:
     if slots < 32 * experts:  # decoding: most of a tall tile would be empty
         return Tiles(32, 64, 128, 4, 3), Tiles(32, 128, 128, 4, 3)
     if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] not in (9, 10):  # less shared memory
         return Tiles(128, 64, 32, 4, 3), Tiles(128, 128, 32, 4, 3)
-    return Tiles(128, 128, 64, 8, 4), Tiles(128, 256, 64, 8, 4 if width <= 1024 else 3)
+    return Tiles(128, 128, 64, 8, 4), Tiles(128, 256, 64, 8, 3)
 
 
 @triton.jit
@@ -108,7 +108,7 @@ def experts_forward(module: Any, hidden: Tensor, indices: Tensor, weights: Tenso
     numbers = torch.arange(count + 1, dtype=sorted_experts.dtype, device=hidden.device)
     bounds = torch.searchsorted(sorted_experts, numbers, out_int32=True)  # [E + 1]
     inner, written = hidden.new_empty(slots, width), hidden.new_empty(slots, size)  # [S, I], [S, H]
-    up, down = choose_tiles(slots, count, width, hidden.device)
+    up, down = choose_tiles(slots, count, hidden.device)
 
     def launch(kernel: Any, tiles: Tiles, columns: int, *args: Any) -> None:
         bands = triton.cdiv(slots // tiles.rows + count, 8)  # enough however the slots fall

@@ -1,0 +1,42 @@
+"""How close bf16 scores are to fp32, and what the loss of one long item adds to memory.
+
+python benchmarks/numerics.py
+"""
+
+import numpy as np
+import torch
+from peer import peer_nll
+from shapes import random_items, random_model
+
+import lesion
+from lesion.engines.hf.head import Finish, token_nll
+
+
+def accuracy(shape, **overrides):
+    model = random_model(shape, **overrides)
+    items = random_items("mixed", 30_000, model.config.vocab_size)
+    ours, again = lesion.nll(model, items, [{}, []])
+    theirs = peer_nll(model, items, 8192)
+    model.float().set_experts_implementation("eager")
+    exact = peer_nll(model, items, 4096)
+    errors = [np.abs(each - exact).mean() for each in (ours, theirs)]
+    print(f"{shape}: mean error against fp32 {errors[0]:.1e} (peer {errors[1]:.1e}); empty mask {np.abs(again - ours).max()}")
+
+
+@torch.no_grad()
+def loss_memory(tokens=8000, vocabulary=262_144, size=4096):
+    head = torch.nn.Linear(size, vocabulary, bias=False, device="cuda", dtype=torch.bfloat16)
+    hidden, targets = head.weight.new_empty(tokens, size).normal_(), torch.randint(vocabulary, (tokens,), device="cuda")
+    for fused in (True, False):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        token_nll(head, Finish(1.0, None, vocabulary), hidden, targets, fused)
+        added = (torch.cuda.max_memory_allocated() - before) / 1e6
+        print(f"loss of {tokens} tokens, {fused=}: {added:.0f} MB; all logits in fp32 take {tokens * vocabulary * 4 / 1e6:.0f} MB")
+
+
+if __name__ == "__main__":
+    accuracy("granite")
+    accuracy("qwen3", num_hidden_layers=12)
+    accuracy("command", num_hidden_layers=4, num_experts=16)
+    loss_memory()

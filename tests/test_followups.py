@@ -1,0 +1,80 @@
+import shutil
+
+import numpy as np
+import pytest
+import transformers
+from architectures import random_items, tiny
+from scipy.stats import spearmanr
+from studies import planted_study
+
+import lesion
+from lesion.audit.families import export_families, find_families
+from lesion.controls.planted import MODULE_LAYERS, MODULE_SIZE, Plan, write
+from lesion.core.experts import pairs
+from lesion.engines.hf.engine import TransformersEngine
+
+QUICK = {"family": "alpha", "items": 16, "draws": 4, "progress": False}
+
+
+@pytest.fixture(scope="module")
+def audit(finished, tmp_path_factory):
+    return lesion.load(shutil.copytree(finished.path, tmp_path_factory.mktemp("followed") / "run"))
+
+
+@pytest.mark.parametrize("estimate", ["fast", "exact"])
+def test_the_causal_atlas_finds_the_modules_and_not_the_decoy(tmp_path_factory, tmp_path, estimate):
+    folder = tmp_path_factory.mktemp("decoy")
+    answer = write(folder, Plan(critical=True, decoy=True), seed=1)
+    atlas = {"data": "atlas/{axis}.jsonl", "items": 12}
+    study = planted_study(folder, atlas=atlas, families={"method": "causal", "estimate": estimate})
+    audit = lesion.run(study, tmp_path, until="register", progress=False)
+    for axis, module in answer.modules.items():
+        assert pairs(module) <= pairs(audit.families[axis])
+    assert pairs(answer.decoy) <= pairs(find_families(tmp_path, "contrast")["families"]["alpha"])
+    assert not pairs(answer.decoy) & pairs(audit.families["alpha"])
+    assert estimate == "exact" or audit.registration["causal"]["spearman"] > 0.8
+
+
+@pytest.mark.parametrize(("name", "operator"), [("deepseek_v3", "mask"), ("olmoe", "mask"), ("granitemoe", "zero")])
+def test_the_estimate_follows_real_ablations(name, operator):
+    model, items = tiny(name), random_items(20, 9)
+    for key, weight in model.state_dict().items():
+        weight.mul_(0.05 if "experts.down_proj" in key else 1)
+    estimated = TransformersEngine(model, items, 0).attribute(items, operator, lambda _: None)[:, -1]
+    baseline, *real = lesion.nll(model, items, [{}, *({3: [expert]} for expert in range(12))], operator=operator)
+    assert spearmanr(estimated.T.ravel(), (real - baseline).ravel()).statistic > 0.9
+
+
+def test_dose_levels_off_at_the_planted_size(audit):
+    (result,) = audit.dose(**QUICK)
+    effects = {step["at"]: step["effects"]["alpha"]["effect"] for step in result["steps"] if step["series"] == "family"}
+    assert max(effects) == 12 and result["exploratory"] and result["smallest_modular"] <= MODULE_SIZE
+    assert result["full_effect_at"] == MODULE_SIZE
+
+
+def test_scan_finds_the_planted_layers(audit):
+    (result,) = audit.scan(**QUICK | {"draws": 10})
+    assert result["acts_in"] == list(map(str, MODULE_LAYERS))
+
+
+def test_injection_reports_its_mass_and_samples(audit):
+    (forced,) = audit.inject(**QUICK, prompts=["b1 b2"])
+    assert forced["mass"]["beta"]["injected"] > forced["mass"]["beta"]["baseline"]
+    assert forced["samples"][0]["baseline"].split()[:2] == ["b3", "b4"]
+    (favoured,) = audit.inject(**QUICK, strength=0.0)
+    assert all(each["effect"] == 0 for each in favoured["steps"][0]["effects"].values())
+    assert "Inject of alpha in short (exploratory)" in (audit.path / "report.html").read_text()
+    assert not any(audit.verify().values())
+
+
+def test_an_exported_family_works_in_the_users_own_code(planted, finished, tmp_path):
+    export_families(find_families(finished.path), tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(planted[0] / "model")
+    baseline, from_file, direct = lesion.nll(model, [list(range(8))], [{}, tmp_path / "alpha.json", finished.families["alpha"]])
+    assert from_file == direct and np.all(from_file > baseline + 0.5)
+
+
+@pytest.mark.parametrize("method", ["risk_difference", "reap", "lift"])
+def test_other_selectors_find_a_planted_module(planted, finished, method):
+    found = find_families(finished.path, method, layers=[1, 2])
+    assert found["families"]["beta"] == planted[1].modules["beta"] and not found["registered"]
