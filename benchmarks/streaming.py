@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
-import transformers
+from accelerate import cpu_offload
 from peer import peer_nll, timed
 from shapes import random_items, random_masks, random_model
 
@@ -20,7 +20,7 @@ from lesion.engines.hf.engine import TransformersEngine
 from lesion.engines.hf.streaming import StreamedModel
 from lesion.engines.protocol import Job
 
-CAP, TOKENS, CONDITIONS = 28 * 10**9, 250_000, 14
+CAP, TOKENS, CONDITIONS = 32 * 10**9, 250_000, 14
 
 
 def release():
@@ -58,11 +58,19 @@ def main(folder):
     release()
     torch._C._host_emptyCache()
 
-    # One layer is all that fits beside the activations, so every layer is offloaded.
-    places = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], 0) | {"model.layers": "cpu"}
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, device_map=places, experts_implementation="grouped_mm")
-    for budget in (4096, 8192, 16384, 32768):
-        rows = sorted(items, key=len)[len(items) // 2 :][: 2 * (budget // 300)]
+    # No layer fits beside the peer's logits, so each is offloaded. They share one host copy, which costs the same to move.
+    model = random_model("command", num_hidden_layers=1)
+    host_copy = {name: weight.cpu() for name, weight in model.model.layers[0].state_dict().items()}
+    cpu_offload(model.model.layers[0], torch.device("cuda", 0), state_dict=host_copy)
+    model.model.layers.extend([model.model.layers[0]] * 3)
+    model.config.num_hidden_layers, model.config.layer_types = 4, model.config.layer_types * 4
+    model.set_experts_implementation("grouped_mm")
+    release()
+    peer_nll(model, items[:1], 1024)
+    for budget in (16384, 24576, 32768):
+        rows = random_items("mixed", 4 * budget, 250)
+        rows = [(row * 16)[:256] for row in rows[: budget // 256]]  # one full batch with no padding
+        release()
         try:
             offloaded = sum(map(len, rows)) / timed(lambda r=rows, b=budget: peer_nll(model, r, b))[0]
         except torch.OutOfMemoryError:

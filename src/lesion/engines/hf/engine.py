@@ -113,9 +113,8 @@ class TransformersEngine:
         """
         device = self.runner.device
         on_device = self.footprint.state_room(self.room, self.setup.batch_tokens, device)
-        on_host = free_memory(torch.device("cpu")) - 4 * self.footprint.largest_layer
-        # Pinned memory comes in powers of two, so up to half of it is waste.
-        room = on_device + (max(0, on_host // 2) if self.streamed and device.type == "cuda" else 0)
+        on_host = free_memory(torch.device("cpu")) - 2 * self.footprint.largest_layer
+        room = on_device + (max(0, on_host) if self.streamed and device.type == "cuda" else 0)
         wave: list[tuple[Job, bool, bool]] = []
         used = 0
         for job in jobs:

@@ -5,6 +5,7 @@ layer once for all its batches.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,6 +21,7 @@ from lesion.engines.hf.batch import Batch
 from lesion.engines.hf.fusion import Fusion
 from lesion.engines.hf.head import Finish, token_nll
 from lesion.engines.hf.packing import packed_attention_for
+from lesion.engines.hf.spill import Spill
 from lesion.engines.hf.stack import Call, Stack
 from lesion.engines.protocol import Advance
 from lesion.routing.edits import Edits, compile_edits
@@ -46,6 +48,8 @@ class Task:
     spill: bool = False
     """Keep hidden states in host memory between layers."""
     edits: list[Edits] = field(default_factory=list)
+    parking: Future[Tensor] | None = None
+    """Where they are kept: [condition, *batch shape, hidden size]."""
 
 
 @dataclass
@@ -115,7 +119,11 @@ class Runner:
         """What the output layer receives, for each task and each distinct condition, the first condition first."""
         for task in tasks:
             task.edits = [compile_edits([each], self.routers.layout, self.device) for each in task.conditions]
-        yield from (self._by_layer if self.path.layerwise else self._by_condition)(tasks, advance)
+        size = self.model.get_input_embeddings().weight.shape[1]
+        with Spill(self.device) as spill:
+            for task in (task for task in tasks if task.spill):
+                task.parking = spill.reserve((len(task.conditions), *task.batch.shape, size), self.dtype)
+            yield from (self._by_layer if self.path.layerwise else self._by_condition)(tasks, advance)
         self.steering.prove()
 
     def _by_condition(self, tasks: Sequence[Task], advance: Advance) -> Iterator[tuple[int, State, Tensor]]:
@@ -127,13 +135,12 @@ class Runner:
                 advance(len(task.batch.real) * len(members))
 
     def _by_layer(self, tasks: Sequence[Task], advance: Advance) -> Iterator[tuple[int, State, Tensor]]:
-        states = []
-        for task in tasks:
-            hidden, calls = self.stack.enter(task.batch)
-            states.append([State(list(range(len(task.conditions))), task.batch, hidden, calls)])
+        states: list[list[State]] = [[] for _ in tasks]
         for layer in self.running:
             with self.hold(layer):
                 for task, pending in zip(tasks, states, strict=True):
+                    if not pending:
+                        pending.append(State(list(range(len(task.conditions))), task.batch, *self.stack.enter(task.batch)))
                     for _ in range(len(pending)):
                         pending.extend(self._branches(task, pending.pop(0), layer))
                     advance(len(task.batch.real) * len(task.conditions) / len(self.running))
@@ -150,9 +157,8 @@ class Runner:
             with self._under(task, members, state.batch, [layer]):
                 # Some layers write into their input.
                 output = self.stack.step(layer, hidden.clone() if len(groups) > 1 else hidden, state.calls)
-            if task.spill:
-                reusable = not branches and state.hidden.is_cpu and state.hidden.dtype == output.dtype
-                parked = state.hidden if reusable else torch.empty(output.shape, dtype=output.dtype, pin_memory=True)
+            parked = task.parking.result()[members[0]] if task.parking else None
+            if parked is not None and (parked.shape, parked.dtype) == (output.shape, output.dtype):
                 output = parked.copy_(output, non_blocking=True)
             branch = replace(state, members=members, hidden=output)
             last_edit = all(max(task.conditions[member].experts, default=-1) == layer for member in members)
