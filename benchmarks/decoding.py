@@ -24,7 +24,9 @@ def measure(model):
     ids = torch.randint(3, model.config.vocab_size, (ITEMS, PROMPT_TOKENS), device=model.device)
     engine = TransformersEngine(model, ids.tolist(), float("inf"), SILENT_TOKENIZER)
     layout = engine.runner.routers.layout
-    conditions = [Condition(str(index), layout.resolve(each)) for index, each in enumerate(random_masks(layout, CONDITIONS))]
+    conditions = [
+        Condition(str(index), layout.resolve(each)) for index, each in enumerate(random_masks(layout, CONDITIONS))
+    ]
     groups = batches([PROMPT_TOKENS + NEW_TOKENS] * ITEMS, engine.setup.decode_tokens // CONDITIONS, padded=True)
 
     def ours():
@@ -32,11 +34,15 @@ def measure(model):
             engine.generate([Prompt(tuple(ids[index].tolist()), NEW_TOKENS) for index in group], conditions)
 
     def theirs():
-        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=NEW_TOKENS, do_sample=False, pad_token_id=0).cpu()
+        model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=NEW_TOKENS, do_sample=False, pad_token_id=0
+        ).cpu()
 
     first, warm = timed(ours)[0], timed(ours)[0]
     peer = CONDITIONS * min(timed(theirs)[0] for _ in range(2))  # unmasked, so every condition costs it the same
-    print(f"decoding in {len(groups)} batches: {warm:.1f} s (first call {first:.1f} s); peer {peer:.1f} s: {peer / warm:.1f}x")
+    print(
+        f"decoding in {len(groups)} batches: {warm:.1f} s (first call {first:.1f} s); peer {peer:.1f} s: {peer / warm:.1f}x"
+    )
 
 
 if __name__ == "__main__":

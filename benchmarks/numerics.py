@@ -20,7 +20,9 @@ def accuracy(shape, **overrides):
     model.float().set_experts_implementation("eager")
     exact = peer_nll(model, items, 4096)
     errors = [np.abs(each - exact).mean() for each in (ours, theirs)]
-    print(f"{shape}: mean error against fp32 {errors[0]:.1e} (peer {errors[1]:.1e}); empty mask {np.abs(again - ours).max()}")
+    print(
+        f"{shape}: mean error against fp32 {errors[0]:.1e} (peer {errors[1]:.1e}); empty mask {np.abs(again - ours).max()}"
+    )
 
 
 @torch.no_grad()
@@ -32,7 +34,9 @@ def loss_memory(tokens=8000, vocabulary=262_144, size=4096):
         before = torch.cuda.memory_allocated()
         token_nll(head, Finish(1.0, None, vocabulary), hidden, targets, fused)
         added = (torch.cuda.max_memory_allocated() - before) / 1e6
-        print(f"loss of {tokens} tokens, {fused=}: {added:.0f} MB; all logits in fp32 take {tokens * vocabulary * 4 / 1e6:.0f} MB")
+        print(
+            f"loss of {tokens} tokens, {fused=}: {added:.0f} MB; all logits in fp32 take {tokens * vocabulary * 4 / 1e6:.0f} MB"
+        )
 
 
 if __name__ == "__main__":

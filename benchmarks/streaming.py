@@ -34,7 +34,9 @@ def rate(engine, items, conditions):
     masks = [Condition(str(index), layout.resolve(each)) for index, each in enumerate(random_masks(layout, conditions))]
     jobs = [Job([Span(tuple(items[index])) for index in group], masks) for group in groups]
     seconds, scores = timed(lambda: list(engine.score(jobs, lambda _: None)))
-    return sum(map(len, items)) * conditions / seconds, sum(each[0].sum() for each in scores) / sum(each.shape[1] for each in scores)
+    return sum(map(len, items)) * conditions / seconds, sum(each[0].sum() for each in scores) / sum(
+        each.shape[1] for each in scores
+    )
 
 
 def main(folder):
@@ -49,10 +51,19 @@ def main(folder):
 
     torch.cuda.set_per_process_memory_fraction(CAP / torch.cuda.mem_get_info()[1])
     torch.cuda.reset_peak_memory_stats()
-    opening, engine = timed(lambda: TransformersEngine(StreamedModel(Checkpoint(str(folder)), torch.device("cuda", 0)), items, float("inf"), memory=CAP))
+    opening, engine = timed(
+        lambda: TransformersEngine(
+            StreamedModel(Checkpoint(str(folder)), torch.device("cuda", 0)), items, float("inf"), memory=CAP
+        )
+    )
     streamed, nll = rate(engine, items, CONDITIONS)
-    print(f"streamed: {streamed:,.0f} tok/s, {streamed / resident:.0%} of resident; mean NLL {nll:.4f}; opening {opening:.0f} s")
-    print(f"  peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB of {CAP / 1e9:.0f}; batches of {engine.setup.batch_tokens}", flush=True)
+    print(
+        f"streamed: {streamed:,.0f} tok/s, {streamed / resident:.0%} of resident; mean NLL {nll:.4f}; opening {opening:.0f} s"
+    )
+    print(
+        f"  peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB of {CAP / 1e9:.0f}; batches of {engine.setup.batch_tokens}",
+        flush=True,
+    )
     engine.close()
     del engine
     release()
@@ -75,7 +86,10 @@ def main(folder):
             offloaded = sum(map(len, rows)) / timed(lambda r=rows, b=budget: peer_nll(model, r, b))[0]
         except torch.OutOfMemoryError:
             break
-        print(f"accelerate, batches of {budget}: {offloaded:,.0f} tok/s; streaming is {streamed / offloaded:.1f}x", flush=True)
+        print(
+            f"accelerate, batches of {budget}: {offloaded:,.0f} tok/s; streaming is {streamed / offloaded:.1f}x",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

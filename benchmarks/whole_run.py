@@ -36,7 +36,9 @@ def measure(model):
     items = [list(case.spans[0].tokens) for (name, _), each in cases.items() if name != "atlas" for case in each]
     peer, settings = best_peer(model, items[::2], [16384, 32768], ["grouped_mm"])
     print(f"whole run: {passes:,} token passes in {seconds:.1f} s, with atlas, screen, statistics and report")
-    print(f"peer: {passes / peer:.1f} s for the ablations alone, at {peer:,.0f} tok/s {settings}: {passes / peer / seconds:.2f}x")
+    print(
+        f"peer: {passes / peer:.1f} s for the ablations alone, at {peer:,.0f} tok/s {settings}: {passes / peer / seconds:.2f}x"
+    )
 
 
 if __name__ == "__main__":

@@ -19,10 +19,14 @@ def write_study(folder, passes=1, scale=1, lengths="mixed", **settings):
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder / "model")
     for seed, (axis, size) in enumerate(SIZES.items()):
-        items = random_items(lengths, (size * scale + 40) * (350 if lengths == "mixed" else 40), WORDS, seed)
+        items = random_items(lengths, int(size * scale + 40) * (350 if lengths == "mixed" else 40), WORDS, seed)
         rows = [json.dumps({"text": " ".join(f"w{token}" for token in item)}) for item in items]
         (folder / f"{axis}.jsonl").write_text("\n".join(rows))
-    test = {"data": "{axis}.jsonl", "items": {axis: size * scale for axis, size in SIZES.items()}, "max_tokens": 320}
+    test = {
+        "data": "{axis}.jsonl",
+        "items": {axis: int(size * scale) for axis, size in SIZES.items()},
+        "max_tokens": 320,
+    }
     return lesion.Study(
         model="model",
         hypotheses=["ar", "zh", "es", "math", "code", "general"],

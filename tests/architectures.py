@@ -132,7 +132,12 @@ def tiny(name, seed=0, experts=EXPERTS, **overrides):
     with torch.no_grad():
         for key, tensor in model.state_dict().items():
             # Selection biases start at zero and some routers too, which would hide the leaks that matter.
-            if re.search(r"e_score_correction_bias|expert_bias|balancing_biases", key) or tensor.is_floating_point() and tensor.ndim > 1 and re.search(r"expert|router|gate|mlp", key):
+            if (
+                re.search(r"e_score_correction_bias|expert_bias|balancing_biases", key)
+                or tensor.is_floating_point()
+                and tensor.ndim > 1
+                and re.search(r"expert|router|gate|mlp", key)
+            ):
                 tensor.normal_(0, 0.2)
     return model
 
@@ -148,7 +153,9 @@ def without_experts(name, model, removed):
             gone = removed[int(re.search(r"\.(\d+)\.", key)[1])]
             dim = next(dim for dim in range(source.ndim) if source.shape[dim] != target.shape[dim])
             rows_each = (source.shape[dim] - target.shape[dim]) // count
-            source = source.index_select(dim, torch.tensor([r for r in range(source.shape[dim]) if r // rows_each not in gone]))
+            source = source.index_select(
+                dim, torch.tensor([r for r in range(source.shape[dim]) if r // rows_each not in gone])
+            )
         target.copy_(source)
     for path, module in model.named_modules():
         if type(module).__name__ == "JetMoeAttention":  # its experts are no MLP experts, and all stay
@@ -176,7 +183,9 @@ def byte_tokenizer(template=None):
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     if template:
         core.post_processor = processors.TemplateProcessing(template, special_tokens=[("<s>", 1), ("</s>", 2)])
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
+    )
 
 
 def save_tiny(name, folder, **overrides):

@@ -41,13 +41,18 @@ def text_study(folder, toml=TOML, items=20):
     """For a model with the byte tokenizer in `folder / "model"`."""
     chance = random.Random(0)
     for axis, letters in ALPHABETS.items():
-        write_rows(folder / f"{axis}.jsonl", ({"text": "".join(chance.choices(letters, k=chance.randint(8, 30)))} for _ in range(items)))
+        write_rows(
+            folder / f"{axis}.jsonl",
+            ({"text": "".join(chance.choices(letters, k=chance.randint(8, 30)))} for _ in range(items)),
+        )
     (folder / "study.toml").write_text(toml)
     return folder / "study.toml"
 
 
 def command(*arguments, **settings):
-    return subprocess.run([sys.executable, "-m", "lesion", *map(str, arguments)], capture_output=True, text=True, **settings)
+    return subprocess.run(
+        [sys.executable, "-m", "lesion", *map(str, arguments)], capture_output=True, text=True, **settings
+    )
 
 
 def scores_of(audit):

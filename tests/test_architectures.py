@@ -60,4 +60,6 @@ def test_what_cannot_be_exact_is_refused_by_name():
 
 if __name__ == "__main__":
     rows = "\n".join(table_row(name, tiny(name)) for name in candidates() if name not in REFUSED)
-    PAGE.write_text(re.sub(r"(\| Architecture .*\n.*\n)(\|.*\n)*", lambda found: f"{found[1]}{rows}\n", PAGE.read_text()))
+    PAGE.write_text(
+        re.sub(r"(\| Architecture .*\n.*\n)(\|.*\n)*", lambda found: f"{found[1]}{rows}\n", PAGE.read_text())
+    )

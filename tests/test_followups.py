@@ -70,7 +70,9 @@ def test_injection_reports_its_mass_and_samples(audit):
 def test_an_exported_family_works_in_the_users_own_code(planted, finished, tmp_path):
     export_families(find_families(finished.path), tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(planted[0] / "model")
-    baseline, from_file, direct = lesion.nll(model, [list(range(8))], [{}, tmp_path / "alpha.json", finished.families["alpha"]])
+    baseline, from_file, direct = lesion.nll(
+        model, [list(range(8))], [{}, tmp_path / "alpha.json", finished.families["alpha"]]
+    )
     assert from_file == direct and np.all(from_file > baseline + 0.5)
 
 

@@ -23,7 +23,10 @@ def benchmark(shared, name):
 def test_gold_solutions_are_right_and_shifted_ones_are_not(shared):
     items = benchmark(shared, "math500")
     assert sum(graders.math(item, item.solution).score for item in items) == 500
-    assert sum(graders.math(item, other.solution).score for item, other in zip(items, items[1:] + items[:1], strict=True)) < 10
+    assert (
+        sum(graders.math(item, other.solution).score for item, other in zip(items, items[1:] + items[:1], strict=True))
+        < 10
+    )
 
 
 @pytest.mark.parametrize(
@@ -116,7 +119,12 @@ def test_files_environment_and_network_are_out_of_reach(tmp_path, monkeypatch):
 
 def test_without_a_sandbox_code_is_refused(monkeypatch):
     monkeypatch.setenv("PATH", "")
-    study = lesion.Study(model="m", domains={"d": ["a", "b"]}, atlas={"data": "{axis}.txt"}, passes={"p": {"data": "{axis}.txt", "metric": "code"}})
+    study = lesion.Study(
+        model="m",
+        domains={"d": ["a", "b"]},
+        atlas={"data": "{axis}.txt"},
+        passes={"p": {"data": "{axis}.txt", "metric": "code"}},
+    )
     with pytest.raises(lesion.LesionError, match="apt install bubblewrap"):
         lesion.run(study, "unused")
 
@@ -130,5 +138,7 @@ def test_prompts_with_examples_and_a_chat_template():
         return tokenizer.decode(case.spans[0].tokens)
 
     assert first_option() == "<s>one?\nA. x\nB. y\nAnswer: B\n\ntwo?\nA. x\nB. y\nAnswer: A"
-    tokenizer.chat_template = "<s>{{ strftime_now('%Y') }}{% for m in messages %}[{{ m.role }}]{{ m.content[-1] }}{% endfor %}>"
+    tokenizer.chat_template = (
+        "<s>{{ strftime_now('%Y') }}{% for m in messages %}[{{ m.role }}]{{ m.content[-1] }}{% endfor %}>"
+    )
     assert first_option() == "<s>2026[user].[assistant]B[user].>Answer: A"

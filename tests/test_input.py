@@ -108,7 +108,9 @@ def samples(path):
 
 
 def test_nothing_is_lost_silently_and_the_atlas_shares_no_item(tmp_path):
-    path = text_study(tmp_path, TOML.replace("items = 8\nmax_tokens = 24\n", "items = 99\nmax_tokens = 24\n").replace("99", "8", 1))
+    path = text_study(
+        tmp_path, TOML.replace("items = 8\nmax_tokens = 24\n", "items = 99\nmax_tokens = 24\n").replace("99", "8", 1)
+    )
     with (tmp_path / "en.jsonl").open("a") as file:
         file.writelines(json.dumps({"text": text}) + "\n" for text in ["", None, "x", "twice", "twice"])
     drawn = samples(path)

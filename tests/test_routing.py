@@ -120,7 +120,10 @@ def test_a_leak_stops_the_run(monkeypatch):
 @pytest.mark.parametrize("failure", [ValueError, KeyboardInterrupt])
 def test_the_model_is_left_as_it_was_found(model, failure):
     def state():
-        return [(dict(vars(m)).keys(), m.training, len(m._forward_hooks), len(m._forward_pre_hooks)) for m in model.modules()]
+        return [
+            (dict(vars(m)).keys(), m.training, len(m._forward_hooks), len(m._forward_pre_hooks))
+            for m in model.modules()
+        ]
 
     def fail(*_):
         raise failure
@@ -128,7 +131,11 @@ def test_the_model_is_left_as_it_was_found(model, failure):
     model.train()
     before, clean = state(), model(IDS).logits
     lesion.nll(model, random_items(5), [[1]])
-    with pytest.raises(failure), lesion.mask(model, [1]), model.model.layers[1].mlp.gate.register_forward_pre_hook(fail):
+    with (
+        pytest.raises(failure),
+        lesion.mask(model, [1]),
+        model.model.layers[1].mlp.gate.register_forward_pre_hook(fail),
+    ):
         model(IDS)
     assert state() == before
     assert torch.equal(model(IDS).logits, clean)

@@ -67,16 +67,20 @@ def test_the_verdict_follows_from_a_plain_loop(planted, finished):
 
 
 def test_an_unscreened_critical_expert_is_traced(planted, tmp_path):
-    study = planted_study(planted[0], hypotheses=["alpha"], controls={"critical_screen": False, "load_matched": False, "random_draws": 16})
+    study = planted_study(
+        planted[0], hypotheses=["alpha"], controls={"critical_screen": False, "load_matched": False, "random_draws": 16}
+    )
     audit = run(study, tmp_path)
-    (layer, members), = planted[1].critical.items()
+    ((layer, members),) = planted[1].critical.items()
     assert audit.verdict["outliers"]
     assert f"layer {layer}, experts {members} alone cost" in (tmp_path / "report.html").read_text()
 
 
 def test_given_families_are_flagged_and_never_edited(planted, tmp_path):
     given = planted[1].modules["alpha"] | planted[1].critical
-    study = planted_study(planted[0], hypotheses=["alpha"], families={"given": {"alpha": given}}, seeds=[1, 2], operator="zero")
+    study = planted_study(
+        planted[0], hypotheses=["alpha"], families={"given": {"alpha": given}}, seeds=[1, 2], operator="zero"
+    )
     audit = run(study, tmp_path, until="register")
     assert not (tmp_path / "scores").exists() and (tmp_path / "seeds" / "2" / "registration.json").exists()
     assert audit.families["alpha"] == given
@@ -113,7 +117,10 @@ def test_interrupted_runs_resume_to_the_same_verdict(tmp_path):
 
 def test_a_folder_from_other_inputs_is_refused_by_name(small, tmp_path):
     first = run(small, tmp_path / "out", until="register").registration
-    for toml, message in (("seed = 1" + TOML, "study.seed was 2026 and is now 1"), ('dtype = "bf16"' + TOML, "model.dtype")):
+    for toml, message in (
+        ("seed = 1" + TOML, "study.seed was 2026 and is now 1"),
+        ('dtype = "bf16"' + TOML, "model.dtype"),
+    ):
         with pytest.raises(lesion.LesionError, match=message):
             run(text_study(tmp_path, toml), tmp_path / "out")
     text_study(tmp_path)
@@ -167,7 +174,9 @@ def edit_scores(folder):
     "tamper",
     [
         lambda folder: edit_json(folder / "registration.json", lambda found: found["families"]["alpha"]["1"].pop()),
-        lambda folder: edit_json(folder / "verdict.json", lambda found: found["families"]["gamma"].update(verdict="robust")),
+        lambda folder: edit_json(
+            folder / "verdict.json", lambda found: found["families"]["gamma"].update(verdict="robust")
+        ),
         lambda folder: next(folder.glob("scores/*.parquet")).unlink(),
         lambda folder: shutil.copy(next(folder.glob("scores/*.parquet")), folder / "scores" / "again.parquet"),
         edit_scores,
@@ -193,7 +202,9 @@ def test_bad_models_are_refused_before_any_work(small, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize(("kind", "advice"), [(hub_errors.GatedRepoError, "hf auth login"), (hub_errors.LocalEntryNotFoundError, "network")])
+@pytest.mark.parametrize(
+    ("kind", "advice"), [(hub_errors.GatedRepoError, "hf auth login"), (hub_errors.LocalEntryNotFoundError, "network")]
+)
 def test_a_gated_model_and_no_network_are_explained(monkeypatch, kind, advice):
     def unavailable(*_, **__):
         raise OSError("transformers' own wording") from kind.__new__(kind)
@@ -209,10 +220,22 @@ def test_task_metrics_and_one_of_the_users_own(tmp_path):
     for axis in ("en", "el"):
         rows = ({"question": f"{axis} {n}?", "choices": ["x", "y", "z"], "answer": n % 3} for n in range(9))
         write_rows(tmp_path / f"quiz-{axis}.jsonl", rows)
-    lesion.add_metric("even", prompt=lambda item: item.problem, grade=lambda _, output: len(output) % 2 == 0 if output else None)
+    lesion.add_metric(
+        "even", prompt=lambda item: item.problem, grade=lambda _, output: len(output) % 2 == 0 if output else None
+    )
     quiz = {"data": "quiz-{axis}.jsonl", "metric": "choice"}
-    passes = {"letter": quiz, "written": quiz | {"generate": True, "max_new_tokens": 3}, "own": quiz | {"metric": "even", "max_new_tokens": 4}}
-    study = lesion.Study(model="model", domains={"d": ["en", "el"]}, atlas={"data": "{axis}.jsonl"}, passes=passes, controls={"random_draws": 2})
+    passes = {
+        "letter": quiz,
+        "written": quiz | {"generate": True, "max_new_tokens": 3},
+        "own": quiz | {"metric": "even", "max_new_tokens": 4},
+    }
+    study = lesion.Study(
+        model="model",
+        domains={"d": ["en", "el"]},
+        atlas={"data": "{axis}.jsonl"},
+        passes=passes,
+        controls={"random_draws": 2},
+    )
     audit = run(study.within(tmp_path), tmp_path / "out")
     rows = audit.scores.query("condition == 'baseline' and axis == 'en'").set_index(["pass", "item"])
     for n in range(9):

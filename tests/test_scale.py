@@ -7,7 +7,6 @@ import sys
 import numpy as np
 import psutil
 import pytest
-import torch
 import transformers
 from architectures import plain_nll, random_items, save_tiny
 from studies import TOML, scores_of, text_study
@@ -25,7 +24,10 @@ from lesion.engines.protocol import Options
 def streaming(monkeypatch):
     """Tiny models always fit, so they are made to look large."""
     real = memory.footprint
-    monkeypatch.setattr("lesion.engines.hf.opening.footprint", lambda *given: memory.Footprint(**vars(real(*given)) | {"weights": 10**15}))
+    monkeypatch.setattr(
+        "lesion.engines.hf.opening.footprint",
+        lambda *given: memory.Footprint(**vars(real(*given)) | {"weights": 10**15}),
+    )
 
 
 @pytest.mark.parametrize("name", ["granitemoe", "qwen3_moe", "cohere2_vision", "deepseek_v3", "gpt_oss", "lfm2_moe"])
@@ -62,7 +64,9 @@ def test_what_streaming_cannot_do_is_refused(tmp_path, streaming):
 
 def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path, request):
     model = save_tiny("granitemoe", tmp_path / "model")
-    model.save_pretrained(tmp_path / "model", state_dict={k: v for k, v in model.state_dict().items() if "2.self_attn.q" not in k})
+    model.save_pretrained(
+        tmp_path / "model", state_dict={k: v for k, v in model.state_dict().items() if "2.self_attn.q" not in k}
+    )
     for out in ("resident", "streamed"):
         with pytest.raises(lesion.LesionError, match="lacks 1 weights"):
             run(text_study(tmp_path), tmp_path / out)
@@ -73,9 +77,13 @@ def test_a_model_split_by_a_device_map_scores_the_same(tmp_path):
     whole, items = save_tiny("qwen3_moe", tmp_path / "model"), random_items(9, 4)
     places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.norm", "model.layers.0"], "cpu")
     places |= dict.fromkeys(["model.layers.1", "model.layers.2", "model.layers.3", "lm_head"], "disk")
-    split = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", device_map=places, offload_folder=tmp_path / "off")
+    split = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "model", device_map=places, offload_folder=tmp_path / "off"
+    )
     with lesion.mask(whole, [1, 2]):
-        np.testing.assert_allclose(lesion.nll(split, items, [[1, 2]])[0], [plain_nll(whole, item) for item in items], atol=1e-5)
+        np.testing.assert_allclose(
+            lesion.nll(split, items, [[1, 2]])[0], [plain_nll(whole, item) for item in items], atol=1e-5
+        )
 
 
 def test_two_ranks_give_one_ranks_verdict_also_after_one_is_killed(tmp_path, monkeypatch):
@@ -89,7 +97,9 @@ def test_two_ranks_give_one_ranks_verdict_also_after_one_is_killed(tmp_path, mon
         with socket.create_server(("127.0.0.1", 0)) as free:
             loopback = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
         ranks = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *loopback]
-        return subprocess.Popen([*ranks, "-m", "lesion", "run", study, "--out", tmp_path / "two"], stdout=subprocess.PIPE, text=True)
+        return subprocess.Popen(
+            [*ranks, "-m", "lesion", "run", study, "--out", tmp_path / "two"], stdout=subprocess.PIPE, text=True
+        )
 
     with launch() as launcher:
         wait_for_scores(launcher, tmp_path / "two")

@@ -75,7 +75,9 @@ def test_cutting_keeps_the_bos_and_some_of_the_completion(prompt, completion, mo
     assert encoded.cut == (1 + len((prompt + completion).encode()) > most)
 
 
-@pytest.mark.parametrize(("items", "message"), [(["a"], "no token to score"), ([[1, 999]], "outside"), ([3], "not a text")])
+@pytest.mark.parametrize(
+    ("items", "message"), [(["a"], "no token to score"), ([[1, 999]], "outside"), ([3], "not a text")]
+)
 def test_bad_items_are_named(items, message):
     with pytest.raises(lesion.LesionError, match=message):
         lesion.nll(MODEL, items, [{}], tokenizer=byte_tokenizer())
@@ -120,7 +122,9 @@ def test_logits_are_never_held_whole():
 def test_shared_layers_and_skipped_items_change_no_score(name):
     model, items = tiny(name), random_items(3, 5, 2, 12)
     alone = [Condition(f"{layer}.{expert}", {layer: [expert]}) for layer in (1, 3) for expert in range(6)]
-    scores = next(TransformersEngine(model, items, 0).score([Job([Span(tuple(item)) for item in items], alone, True)], silently))
+    scores = next(
+        TransformersEngine(model, items, 0).score([Job([Span(tuple(item)) for item in items], alone, True)], silently)
+    )
     for condition, row in zip(alone, scores, strict=True):
         with lesion.mask(model, condition.experts):
             assert row.sum() == pytest.approx(sum(plain_nll(model, item) * (len(item) - 1) for item in items), abs=1e-4)
@@ -172,9 +176,16 @@ def test_a_mixed_batch_writes_what_each_condition_writes_alone(name):
     engine.setup = replace(engine.setup, batch_tokens=96)
     written = engine.generate([Prompt(tuple(item), 6) for item in items], conditions)
     for condition, completions in zip(conditions, written, strict=True):
-        steer = lesion.inject(model, condition.experts) if condition.name == "i" else lesion.mask(model, condition.experts, condition.operator)
+        steer = (
+            lesion.inject(model, condition.experts)
+            if condition.name == "i"
+            else lesion.mask(model, condition.experts, condition.operator)
+        )
         with steer:
-            alone = [model.generate(input_ids=torch.tensor([item]), max_new_tokens=6, repetition_penalty=1.0)[0, len(item) :] for item in items]
+            alone = [
+                model.generate(input_ids=torch.tensor([item]), max_new_tokens=6, repetition_penalty=1.0)[0, len(item) :]
+                for item in items
+            ]
         assert [each.text for each in completions] == [tokenizer.decode(row[row != 2].tolist()) for row in alone]
     assert written[0] != written[1]
 

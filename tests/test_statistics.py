@@ -48,7 +48,9 @@ def test_an_accuracy_interval_is_never_empty(changes):
 
 def test_intervals_agree_with_scipy_on_normal_scores():
     values = np.random.default_rng(1).normal(1, 1, 400)
-    np.testing.assert_allclose(interval(values)[1:], scipy.stats.bootstrap([values], np.mean, random_state=0).confidence_interval, atol=0.012)
+    np.testing.assert_allclose(
+        interval(values)[1:], scipy.stats.bootstrap([values], np.mean, random_state=0).confidence_interval, atol=0.012
+    )
 
 
 def test_intervals_cover_the_truth():
@@ -57,7 +59,11 @@ def test_intervals_cover_the_truth():
 
 def test_the_detector_finds_what_is_planted_and_nothing_else():
     rates = {label: each["rate"] for label, each in planted_rates(range(3), Progress()).items()}
-    for label in ("modular: clean module, strength 3", "critical expert found", "verdicts unchanged by the critical expert"):
+    for label in (
+        "modular: clean module, strength 3",
+        "critical expert found",
+        "verdicts unchanged by the critical expert",
+    ):
         assert rates[label] == 1
     for label in ("entangled module", "model with no modules", "family from shuffled labels"):
         assert rates[f"modular: {label}"] == 0
@@ -80,7 +86,9 @@ def test_outcomes(on, off, expected):
 
 def test_items_to_settle_follows_the_square_root_law():
     # The lower bound must rise from 0.6 to the band at 0.8: half the width, so four times the items.
-    assert rules.items_to_settle(Interval(1, 0.6, 1.4), 0.8, [Interval(0, 0, 0)], 1 / 3, 50) == pytest.approx(200, rel=0.06)
+    assert rules.items_to_settle(Interval(1, 0.6, 1.4), 0.8, [Interval(0, 0, 0)], 1 / 3, 50) == pytest.approx(
+        200, rel=0.06
+    )
 
 
 @pytest.mark.parametrize(
@@ -98,7 +106,10 @@ def test_items_to_settle_follows_the_square_root_law():
     ],
 )
 def test_verdicts(passes, expected):
-    results = {each + str(at): dict(zip(("outcome", "corpus", "metric"), each.split(":"), strict=True)) for at, each in enumerate(passes.split())}
+    results = {
+        each + str(at): dict(zip(("outcome", "corpus", "metric"), each.split(":"), strict=True))
+        for at, each in enumerate(passes.split())
+    }
     for result in results.values():
         result.update(point_rule=result["outcome"] in ("modular", "boundary"), by_unit={}, by_threshold={})
     assert rules.verdict(results) == expected
@@ -136,12 +147,19 @@ def random_atlas(seed, layout):
     return Atlas(list("abcd"), layout, np.arange(24) % 4, {"mass": mass, "counts": mass.round(), "saliency": mass**2})
 
 
-@given(st.integers(0, 99), st.sampled_from(["contrast", "lift", "risk_difference", "reap"]), st.sampled_from(["layer", "tied"]))
+@given(
+    st.integers(0, 99),
+    st.sampled_from(["contrast", "lift", "risk_difference", "reap"]),
+    st.sampled_from(["layer", "tied"]),
+)
 def test_families_and_draws_are_maskable_and_spare_critical_experts(seed, method, scope):
     layout = Layout((1, 2, 5), 16, 2, groups=4, active_groups=2)
     atlas, selector = random_atlas(seed, layout), families.Selector(method, scope, 5, [0], critical={2: [7]})
     family = families.choose_families(atlas, selector)["a"]
-    same_size, same_load = nulls.size_matched(layout, family, selector, seed, 0), nulls.load_matched(atlas, "a", family, selector, seed, 0)
+    same_size, same_load = (
+        nulls.size_matched(layout, family, selector, seed, 0),
+        nulls.load_matched(atlas, "a", family, selector, seed, 0),
+    )
     assert all(len(each[layer]) == 5 for each in (family, same_size) for layer in layout.layers)
     assert not pairs(family) & pairs(same_load) and 0 not in family[1]
     for each in (family, same_size, same_load):
@@ -174,7 +192,9 @@ def test_the_papers_atlas_gives_its_families_and_separation(shared):
     assert found["shared_core"] == [66, 102] and found["near_dead"] == []
     assert found["jaccard"] == pytest.approx(published["top64_jaccard"], abs=6e-4)
     assert found["correlation"] == pytest.approx(published["inter_axis_correlation"], abs=6e-4)
-    assert {axis: each["mean_lift"] for axis, each in found["profiles"].items()} == pytest.approx(published["family_mean_lift"], abs=6e-4)
+    assert {axis: each["mean_lift"] for axis, each in found["profiles"].items()} == pytest.approx(
+        published["family_mean_lift"], abs=6e-4
+    )
     assert round(found["separation"]["gap"], 2) == 0.09
     covered = json.loads((shared / "paper" / "atlas_summary.json").read_text())["per_category_cov_mass"]
     assert list(found["coverage"]["ar"].values()) == pytest.approx(list(covered["ar"].values()))
@@ -184,5 +204,7 @@ def test_the_papers_atlas_gives_its_families_and_separation(shared):
 def test_the_point_rule_on_the_papers_tables(shared, table, admitted):
     rows = json.loads((shared / "paper" / f"{table}_verdict.json").read_text())["verdict"]
     assert admitted == {
-        axis for axis, row in rows.items() if rules.passes(row["on_target"], row["null_mean_plus_2sigma"], row["worst_off_target"] or 0)
+        axis
+        for axis, row in rows.items()
+        if rules.passes(row["on_target"], row["null_mean_plus_2sigma"], row["worst_off_target"] or 0)
     }

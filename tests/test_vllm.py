@@ -12,10 +12,15 @@ from studies import TOML, scores_of, text_study
 
 import lesion
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed")
+pytestmark = [
+    pytest.mark.vllm,
+    pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed"),
+]
 SIZES = {"hidden_size": 64, "head_dim": 32, "intermediate_size": 64, "moe_intermediate_size": 64}
 MODELS = {"qwen3_moe": {"norm_topk_prob": True}, "cohere2_moe": {}, "glm4_moe": {}}
-WRITING = '[passes.writing]\ndata = "{axis}.jsonl"\naxes = ["en", "el"]\nitems = 8\nmetric = "echo"\nmax_new_tokens = 3\n'
+WRITING = (
+    '[passes.writing]\ndata = "{axis}.jsonl"\naxes = ["en", "el"]\nitems = 8\nmetric = "echo"\nmax_new_tokens = 3\n'
+)
 
 
 @pytest.fixture
@@ -45,9 +50,13 @@ def test_a_whole_run_matches_transformers(name, layout, arguments, tmp_path):
     save_tiny(name, tmp_path / "model", **SIZES, **MODELS[name])
     lesion.add_metric("echo", prompt=lambda item: item.text, grade=lambda _, output: len(output) % 2)
     ours = lesion.run(text_study(tmp_path, TOML + WRITING), tmp_path / "transformers")
-    theirs = lesion.run(text_study(tmp_path, 'engine = "vllm"' + TOML + WRITING), tmp_path / "vllm", vllm=arguments, **layout)
+    theirs = lesion.run(
+        text_study(tmp_path, 'engine = "vllm"' + TOML + WRITING), tmp_path / "vllm", vllm=arguments, **layout
+    )
     assert theirs.families == ours.families
-    np.testing.assert_allclose(np.load(theirs.path / "atlas.npz")["mass"], np.load(ours.path / "atlas.npz")["mass"], atol=1e-3)
+    np.testing.assert_allclose(
+        np.load(theirs.path / "atlas.npz")["mass"], np.load(ours.path / "atlas.npz")["mass"], atol=1e-3
+    )
     np.testing.assert_allclose(scores_of(theirs), scores_of(ours), atol=1e-4)
     assert sorted(theirs.scores["output"].dropna()) == sorted(ours.scores["output"].dropna())
     print("largest difference", (scores_of(theirs) - scores_of(ours)).abs().max())

@@ -96,7 +96,7 @@ def claim(inputs: Inputs, checkpoint: Checkpoint) -> None:
         "weights": checkpoint.identity(file_hashes),
         "type": checkpoint.config.model_type,
         "dtype": checkpoint.dtype_name,
-        "quantization": checkpoint.quantization,
+        "quantization": checkpoint.quantization_on(study.engine),
         "engine": study.engine,
     }
     current = {

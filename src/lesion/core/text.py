@@ -1,15 +1,14 @@
 """Keep users' text as text."""
 
 import re
-
-from lesion.core.hashing import digest
+from zlib import crc32
 
 
 def file_name(name: str) -> str:
     """Safe on every system, and different for different names even where case is ignored."""
     plain = re.sub(r"[^a-z0-9_-]", "_", name.lower())[:60]
     reserved = re.fullmatch(r"con|prn|aux|nul|(com|lpt)\d|-.*", plain)
-    return name if plain == name and not reserved else f"{plain.lstrip('-')}-{digest(name)[:6]}"
+    return name if plain == name and not reserved else f"{plain.lstrip('-')}-{crc32(name.encode()):08x}"
 
 
 def printable(text: str) -> str:

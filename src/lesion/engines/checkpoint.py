@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -37,7 +38,10 @@ class Checkpoint:
                 self.commit = Path(config_file).parent.name
             self.config = transformers.AutoConfig.from_pretrained(name, **self.source)
         stored = self.config.dtype or self.config.get_text_config().dtype or torch.float32
-        self.dtype: torch.dtype = getattr(torch, dtype) if dtype else stored
+        four_bit_floats = "fp4" in (self.quantization or "")
+        if four_bit_floats and dtype not in (None, "bfloat16"):
+            raise LesionError(f"{name} holds 4-bit floats, which unpack to bfloat16 only. Leave out `dtype`.")
+        self.dtype: torch.dtype = getattr(torch, dtype) if dtype else torch.bfloat16 if four_bit_floats else stored
 
     @property
     def source(self) -> dict[str, Any]:
@@ -46,6 +50,12 @@ class Checkpoint:
     @property
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
+
+    def quantization_on(self, engine: str) -> str | None:
+        """transformers unpacks compressed experts into plain ones, which take their inputs as they come."""
+        stored = self.quantization
+        lost = engine == "transformers" and stored and re.search(r"compressed-tensors.* W\d+A[48]\b", stored)
+        return f"{stored} (the experts' activations not quantized)" if lost else stored
 
     @property
     def quantization(self) -> str | None:

@@ -55,7 +55,9 @@ class LayerReader:
         self.names: dict[int | None, list[str]] = defaultdict(list)
         prefix = f"{checkpoint.routers.layers_path}."
         for name in (name for name in self.wanted if not is_other_modality(name)):
-            self.names[int(name.removeprefix(prefix).partition(".")[0]) if name.startswith(prefix) else None].append(name)
+            self.names[int(name.removeprefix(prefix).partition(".")[0]) if name.startswith(prefix) else None].append(
+                name
+            )
         self.converters = [rule for rule in self.rules if isinstance(rule, loading.WeightConverter)]
         self.sources: dict[str, list[Stored]] = defaultdict(list)
         with checkpoint.explained():
@@ -69,10 +71,14 @@ class LayerReader:
             header = json.loads(stream.read(header_size))
         header.pop("__metadata__", None)
         for key, entry in header.items():
-            name, pattern = loading.rename_source_key(key, renamings, self.converters, self.model.base_model_prefix, self.wanted)
+            name, pattern = loading.rename_source_key(
+                key, renamings, self.converters, self.model.base_model_prefix, self.wanted
+            )
             name, pattern = (name, pattern) if name in self.wanted else (key, None)
             start = 8 + header_size + entry["data_offsets"][0]
-            self.sources[name].append(Stored(key, file, start, torch.Size(entry["shape"]), DTYPES.get(entry["dtype"]), pattern))
+            self.sources[name].append(
+                Stored(key, file, start, torch.Size(entry["shape"]), DTYPES.get(entry["dtype"]), pattern)
+            )
 
     def read(self, layer: int | None) -> Weights:
         """`None` stands for all that is outside the layers. Weights that the checkpoint lacks are left out."""
@@ -109,8 +115,12 @@ class LayerReader:
         if not parts:
             return {}
         with ExitStack() as stack:
-            files: Any = {file: stack.enter_context(safe_open(file, "pt", backend="pread")) for file in {p.file for p in parts}}
-            settings = LoadStateDictConfig(dtype=self.checkpoint.dtype, dtype_plan=self.dtype_plan, weight_mapping=self.rules)
+            files: Any = {
+                file: stack.enter_context(safe_open(file, "pt", backend="pread")) for file in {p.file for p in parts}
+            }
+            settings = LoadStateDictConfig(
+                dtype=self.checkpoint.dtype, dtype_plan=self.dtype_plan, weight_mapping=self.rules
+            )
             slices = {part.key: files[part.file].get_slice(part.key) for part in parts}
             report, _ = loading.convert_and_load_state_dict_in_model(self.model, slices, settings)
         faulty = {*report.missing_keys, *(mismatch[0] for mismatch in report.mismatched_keys)}

@@ -140,7 +140,9 @@ class Runner:
             with self.hold(layer):
                 for task, pending in zip(tasks, states, strict=True):
                     if not pending:
-                        pending.append(State(list(range(len(task.conditions))), task.batch, *self.stack.enter(task.batch)))
+                        pending.append(
+                            State(list(range(len(task.conditions))), task.batch, *self.stack.enter(task.batch))
+                        )
                     for _ in range(len(pending)):
                         pending.extend(self._branches(task, pending.pop(0), layer))
                     advance(len(task.batch.real) * len(task.conditions) / len(self.running))

@@ -37,6 +37,8 @@ def self_test(runner: Runner, texts: Sequence[Sequence[int]], fast: bool, stream
     path = Path(packed=fast, fused=fast, layerwise=True)
     with runner.engaged(Path()):
         probe = Batch(spans, False, runner.device)
+        if runner.model._forward_pre_hooks and not streamed:
+            runner.stack.whole(probe)  # compressed-tensors unpacks at the first call, and must see the real layers
         try:
             runner.stack.enter(probe)
         except torch.OutOfMemoryError:
