@@ -41,7 +41,8 @@ def measure(model):
     first, warm = timed(ours)[0], timed(ours)[0]
     peer = CONDITIONS * min(timed(theirs)[0] for _ in range(2))  # unmasked, so every condition costs it the same
     print(
-        f"decoding in {len(groups)} batches: {warm:.1f} s (first call {first:.1f} s); peer {peer:.1f} s: {peer / warm:.1f}x"
+        f"decoding in {len(groups)} batches: {warm:.1f} s (first call {first:.1f} s); peer {peer:.1f} s: "
+        f"{peer / warm:.1f}x"
     )
 
 

@@ -21,7 +21,8 @@ def accuracy(shape, **overrides):
     exact = peer_nll(model, items, 4096)
     errors = [np.abs(each - exact).mean() for each in (ours, theirs)]
     print(
-        f"{shape}: mean error against fp32 {errors[0]:.1e} (peer {errors[1]:.1e}); empty mask {np.abs(again - ours).max()}"
+        f"{shape}: mean error against fp32 {errors[0]:.1e} (peer {errors[1]:.1e}); "
+        f"empty mask {np.abs(again - ours).max()}"
     )
 
 
@@ -35,7 +36,8 @@ def loss_memory(tokens=8000, vocabulary=262_144, size=4096):
         token_nll(head, Finish(1.0, None, vocabulary), hidden, targets, fused)
         added = (torch.cuda.max_memory_allocated() - before) / 1e6
         print(
-            f"loss of {tokens} tokens, {fused=}: {added:.0f} MB; all logits in fp32 take {tokens * vocabulary * 4 / 1e6:.0f} MB"
+            f"loss of {tokens} tokens, {fused=}: {added:.0f} MB; "
+            f"all logits in fp32 take {tokens * vocabulary * 4 / 1e6:.0f} MB"
         )
 
 

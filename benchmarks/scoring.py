@@ -45,7 +45,8 @@ def compare(name, model, case, options):
     rate = passes / warm
     print(
         f"{name:8} {case:7} peer {peer:8,.0f} tok/s {settings}  lesion {rate:8,.0f} tok/s  {rate / peer:.2f}x  "
-        f"{rate / ceiling:.0%} of ceiling {ceiling:,.0f}  first call {passes / first / peer:.2f}x (+{first - warm:.1f} s)  "
+        f"{rate / ceiling:.0%} of ceiling {ceiling:,.0f}  first call {passes / first / peer:.2f}x "
+        f"(+{first - warm:.1f} s)  "
         f"busiest expert {busiest:.1f}x the mean",
         flush=True,
     )

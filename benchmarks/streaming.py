@@ -58,10 +58,12 @@ def main(folder):
     )
     streamed, nll = rate(engine, items, CONDITIONS)
     print(
-        f"streamed: {streamed:,.0f} tok/s, {streamed / resident:.0%} of resident; mean NLL {nll:.4f}; opening {opening:.0f} s"
+        f"streamed: {streamed:,.0f} tok/s, {streamed / resident:.0%} of resident; mean NLL {nll:.4f}; "
+        f"opening {opening:.0f} s"
     )
     print(
-        f"  peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB of {CAP / 1e9:.0f}; batches of {engine.setup.batch_tokens}",
+        f"  peak {torch.cuda.max_memory_allocated() / 1e9:.1f} GB of {CAP / 1e9:.0f}; "
+        f"batches of {engine.setup.batch_tokens}",
         flush=True,
     )
     engine.close()
@@ -69,7 +71,8 @@ def main(folder):
     release()
     torch._C._host_emptyCache()
 
-    # No layer fits beside the peer's logits, so each is offloaded. They share one host copy, which costs the same to move.
+    # No layer fits beside the peer's logits, so each is offloaded. They share one host copy, which costs the same to
+    # move.
     model = random_model("command", num_hidden_layers=1)
     host_copy = {name: weight.cpu() for name, weight in model.model.layers[0].state_dict().items()}
     cpu_offload(model.model.layers[0], torch.device("cuda", 0), state_dict=host_copy)

@@ -37,7 +37,8 @@ def measure(model):
     peer, settings = best_peer(model, items[::2], [16384, 32768], ["grouped_mm"])
     print(f"whole run: {passes:,} token passes in {seconds:.1f} s, with atlas, screen, statistics and report")
     print(
-        f"peer: {passes / peer:.1f} s for the ablations alone, at {peer:,.0f} tok/s {settings}: {passes / peer / seconds:.2f}x"
+        f"peer: {passes / peer:.1f} s for the ablations alone, at {peer:,.0f} tok/s {settings}: "
+        f"{passes / peer / seconds:.2f}x"
     )
 
 

@@ -17,7 +17,8 @@ pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vLLM is not installed"),
 ]
 SIZES = {"hidden_size": 64, "head_dim": 32, "intermediate_size": 64, "moe_intermediate_size": 64}
-MODELS = {"qwen3_moe": {"norm_topk_prob": True}, "cohere2_moe": {}, "glm4_moe": {}}
+# vLLM's window for Cohere is one token wider than transformers', so items must be shorter than it, as real ones are.
+MODELS = {"qwen3_moe": {"norm_topk_prob": True}, "cohere2_moe": {"sliding_window": 4096}, "glm4_moe": {}}
 WRITING = (
     '[passes.writing]\ndata = "{axis}.jsonl"\naxes = ["en", "el"]\nitems = 8\nmetric = "echo"\nmax_new_tokens = 3\n'
 )

@@ -67,7 +67,7 @@ class Atlas:
 
     def as_set(self, table: NDArray[np.bool_]) -> ExpertSet:
         rows, experts = np.broadcast_to(table, self.mass.shape[1:]).nonzero()
-        return from_pairs((self.layout.layers[row], expert) for row, expert in zip(rows, experts, strict=True))
+        return from_pairs((self.layout.layers[row], int(expert)) for row, expert in zip(rows, experts, strict=True))
 
     def load(self, axis: str, experts: ExpertSet) -> float:
         """The part of an axis's mass that these experts carry."""
@@ -107,9 +107,9 @@ def describe(atlas: Atlas) -> dict[str, Any]:
         "axes": atlas.axes,
         "coverage": {axis: {size: float(covered[a, size - 1]) for size in sizes} for a, axis in enumerate(atlas.axes)},
         "shared_core": atlas.core(tied=True)[0].nonzero()[0].tolist(),
-        "near_dead": (share < NEAR_DEAD / experts).all(0).nonzero()[0].tolist(),
+        "near_dead": np.flatnonzero(share.max(0) < NEAR_DEAD / experts).tolist(),
         "shared_core_by_layer": atlas.as_set(atlas.core(tied=False)),
-        "near_dead_by_layer": atlas.as_set((atlas.share(tied=False) < NEAR_DEAD / experts).all(0)),
+        "near_dead_by_layer": atlas.as_set(atlas.share(tied=False).max(0) < NEAR_DEAD / experts),
         "jaccard": by_pair(atlas.axes, top_half_jaccard(share)),
         "correlation": by_pair(atlas.axes, np.asarray(correlation)),
     }

@@ -60,7 +60,7 @@ class AxisScores:
         """The same scores in another unit, on all items or on some."""
         place = {each: index for index, each in enumerate(self.ids)}
         kept = [place[each] for each in (self.ids if ids is None else ids)]
-        scores = {name: (values * factor)[kept] for name, values in self.scores.items()}
+        scores: dict[str, Floats] = {name: (values * factor)[kept] for name, values in self.scores.items()}
         chosen, groups = [self.ids[index] for index in kept], [self.groups[index] for index in kept]
         other = AxisScores(
             scores,

@@ -64,7 +64,8 @@ class Bootstrap:
             squares = (
                 times @ residuals.T**2 - 2 * shift * (times @ (residuals.T * sizes)) + shift**2 * (times @ sizes**2)
             )
-            # A resample that misses the few items that moved has next to no error, and would stretch the interval without end.
+            # A resample that misses the few items that moved has next to no error, and would stretch the interval
+            # without end.
             errors = np.maximum(np.sqrt(small_sample * squares.clip(0)) / drawn, error / 4).clip(min=1e-300)
             lower, upper = np.quantile(shift / errors, [alpha / 2, 1 - alpha / 2], axis=0)
             low, high = mean - np.maximum(upper, student) * error, mean + np.maximum(-lower, student) * error

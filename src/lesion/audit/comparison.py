@@ -28,7 +28,8 @@ def compare_runs(folders: Sequence[RunFolder]) -> dict[str, Any]:
     verdicts = [read_document(folder.require(folder.verdict))["families"] for folder in folders]
     registrations = [folder.registered() for folder in folders]
     settings = [_settings(each) for each in registrations]
-    families, flipped = {}, []
+    families: dict[str, dict[str, Any]] = {}
+    flipped = []
     for axis in dict.fromkeys(axis for verdict in verdicts for axis in verdict):
         found = [verdict.get(axis) for verdict in verdicts]
         experts = [from_json(each["families"][axis]) if axis in each["families"] else None for each in registrations]

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -33,7 +33,8 @@ def published_atlas(path: Path) -> tuple[Atlas, str]:
         layout = Layout(tuple(map(int, layers)), mass.shape[2], int(document.get("top_k", 1)))
     except (LookupError, TypeError, ValueError) as error:
         raise LesionError(
-            f'{path} is no atlas ({first_line(error)}). Give a run folder, or JSON with "mass": {{axis: {{layer: [...]}}}}.'
+            f'{path} is no atlas ({first_line(error)}). Give a run folder, or JSON with "mass": '
+            f"{{axis: {{layer: [...]}}}}."
         ) from error
     return Atlas(axes, layout, np.arange(len(axes)), {"mass": mass}), str(document.get("model"))
 
@@ -60,8 +61,8 @@ def find_families(
         model, domains, seed = study.model, study.domains, study.seed
     else:
         atlas, model = published_atlas(folder.path)
-    asked = {"method": method, "scope": scope, "size": size, "exclude": exclude, "layers": layers}
-    used = families.Selector(**vars(selector) | {key: value for key, value in asked.items() if value is not None})
+    asked: dict[str, Any] = {"method": method, "scope": scope, "size": size, "exclude": exclude, "layers": layers}
+    used = replace(selector, **{key: value for key, value in asked.items() if value is not None})
     used.check(atlas.layout)
     chosen = families.choose_families(atlas, used)
     registered = (

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ class Subject:
         return Experiment(kind, self.pass_name, axes, self.axis, self.items, settings)
 
     def preferences(self, values: Any) -> dict[int, list[int]]:
-        selector = families.Selector(**vars(self.selector) | {"layers": list(self.family)})
+        selector = replace(self.selector, layers=list(self.family))
         return families.preferences(self.atlas, selector, values)
 
     def ranked(self) -> dict[int, list[int]]:

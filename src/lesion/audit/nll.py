@@ -45,7 +45,7 @@ def nll(
 
 
 def _span(index: int, item: Any, tokenizer: Any, vocabulary: int) -> Span:
-    parts = ["", item] if isinstance(item, str) else item.tolist() if hasattr(item, "tolist") else item
+    parts: Any = ["", item] if isinstance(item, str) else item.tolist() if hasattr(item, "tolist") else item
     kinds = set(map(type, parts)) if isinstance(parts, list | tuple) else {object}
     if all(issubclass(kind, Integral) for kind in kinds):
         span = Span(tuple(parts))

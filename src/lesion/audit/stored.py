@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -62,7 +63,7 @@ def load_cases(folder: RunFolder) -> Cases:
 
 
 def layout_from(stored: dict[str, Any]) -> Layout:
-    return Layout(**stored | {"layers": tuple(stored["layers"]), "hash_layers": tuple(stored["hash_layers"])})
+    return replace(Layout(**stored), layers=tuple(stored["layers"]), hash_layers=tuple(stored["hash_layers"]))
 
 
 def load_study(folder: RunFolder) -> Study:

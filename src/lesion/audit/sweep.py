@@ -86,7 +86,8 @@ def _require_same_path(bench: Bench, folders: set[Scores]) -> None:
         stored = (scores.engine() or {})["path"]
         if stored != bench.engine.setup.path:
             raise LesionError(
-                f"The scores in {scores.path} were begun with {stored}, and this is {bench.engine.setup.path}. The two round "
+                f"The scores in {scores.path} were begun with {stored}, "
+                f"and this is {bench.engine.setup.path}. The two round "
                 "differently and are never mixed. Resume on the same kind of device, or delete that folder to redo it."
             )
 

@@ -20,7 +20,7 @@ def verify(folder: RunFolder) -> dict[str, str | None]:
     """For each check, what is wrong, or None."""
     folder.require(folder.registration)
     checks: dict[str, Callable[[RunFolder], str | None]] = {
-        "the registration matches its hash": lambda each: each.registered() and None,
+        "the registration matches its hash": _registration,
         "the items are those registered": _items,
         "the atlas is the one registered": _atlas,
         "each score is the mean of its tokens": _tokens,
@@ -35,6 +35,10 @@ def verify(folder: RunFolder) -> dict[str, str | None]:
         except LesionError as error:
             faults[name] = str(error)
     return faults
+
+
+def _registration(folder: RunFolder) -> None:
+    folder.registered()
 
 
 def _items(folder: RunFolder) -> str | None:

@@ -21,7 +21,7 @@ MODULE_LAYERS = (1, 2)
 VOCABULARY = WORDS * len(AXES)
 # The hidden state: a constant that outweighs the rest and so steadies the norms, the word, the logits, and a fault.
 CONSTANT, WORD, LOGITS, FAULT = 0, slice(1, 1 + VOCABULARY), slice(1 + VOCABULARY, 1 + 2 * VOCABULARY), -1
-HIDDEN, BALLAST, FAULT_SIZE, OPEN = 72, 100.0, 1500.0, 20.0
+HIDDEN, BALLAST, FAULT_SIZE, OPEN = 96, 100.0, 1500.0, 20.0
 PRIOR, REGULARITY, BACKGROUND = 2.0, 0.85, 0.5
 
 
@@ -53,7 +53,7 @@ def _successor(words: np.ndarray) -> np.ndarray:
 
 @torch.no_grad()
 def build(plan: Plan, seed: int) -> tuple[Qwen3MoeForCausalLM, Planted]:
-    shape = {"hidden_size": HIDDEN, "moe_intermediate_size": VOCABULARY, "num_hidden_layers": LAYERS, "head_dim": 16}
+    shape = {"hidden_size": HIDDEN, "moe_intermediate_size": VOCABULARY, "num_hidden_layers": LAYERS, "head_dim": 32}
     routing = {"num_experts": EXPERTS, "num_experts_per_tok": ACTIVE, "norm_topk_prob": True}
     config = Qwen3MoeConfig.from_dict(
         {"vocab_size": VOCABULARY + 1, "num_attention_heads": 2, "num_key_value_heads": 1} | shape | routing

@@ -50,7 +50,8 @@ def read_pools(study: Study, include: Callable[[Source], bool] = lambda _: True)
                     )
                 if not any(getattr(item, needs) for item in pool.items):
                     raise LesionError(
-                        f"{pool.label} has no {needs}, which metric `{recipe.metric}` needs. Use another source or metric."
+                        f"{pool.label} has no {needs}, which metric `{recipe.metric}` needs. "
+                        "Use another source or metric."
                     )
             except LesionError as error:
                 raise LesionError(f"{_place(name, axis)}: {error}") from error
@@ -127,7 +128,8 @@ def _draw(
     groups = len({case.item.group for case in drawn})
     if groups < FEWEST_GROUPS and name != ATLAS:
         raise LesionError(
-            f"{_place(name, axis)}: the items come from {groups} articles or passages, too few for an interval. Add others, "
+            f"{_place(name, axis)}: the items come from {groups} articles or passages, "
+            "too few for an interval. Add others, "
             "or set `group = false` in the source if its items are independent."
         )
     is_choice = recipe.metric == "choice"

@@ -80,6 +80,8 @@ def require() -> None:
             raise RunError("a harmless program failed inside it")
     except RunError as error:
         raise LesionError(
-            f"The `code` metric runs generated code, which needs a sandbox, and {error}. Install bubblewrap 0.8 or later "
-            "on Linux (`apt install bubblewrap`, or from conda-forge) with user namespaces allowed, or use `solution_nll`."
+            f"The `code` metric runs generated code, which needs a sandbox, and {error}. "
+            "Install bubblewrap 0.8 or later "
+            "on Linux (`apt install bubblewrap`, or from conda-forge) with user namespaces allowed, "
+            "or use `solution_nll`."
         ) from error

@@ -31,7 +31,7 @@ class ShownProgress(Progress):
             bars.TimeRemainingColumn(elapsed_when_finished=True),
         )
         with bars.Progress(*columns, console=self.console, disable=not live, speed_estimate_period=600) as bar:
-            task = bar.add_task(title, total=total, completed=done)
+            task = bar.add_task(title, total=total, completed=int(done))
             logged = time.monotonic()
 
             def advance(amount: float) -> None:

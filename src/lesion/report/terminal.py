@@ -62,7 +62,8 @@ def show_verdict(verdict: Result, folder: Path) -> None:
     for axis, family in verdict["families"].items():
         say(f"{family['verdict']:>12}  {wording.headline(axis, family)}")
     say(
-        f"\nOperator: {verdict['operator']}. Critical experts kept out: {wording.listed(verdict['critical']) or 'none'}."
+        f"\nOperator: {verdict['operator']}. Critical experts kept out: "
+        f"{wording.listed(verdict['critical']) or 'none'}."
     )
     for caution in wording.cautions(verdict):
         say(caution)
@@ -99,7 +100,8 @@ def show_estimate(plan: Result) -> None:
     say(f"Time: roughly {timedelta(seconds=round(plan['seconds']))} on {plan['device']}, loading aside")
     weights = f"{show_bytes(plan['weights_bytes'])} of weights, {'streamed' if plan['streamed'] else 'loaded whole'}"
     say(
-        f"Memory: about {show_bytes(plan['memory_bytes'])} of {show_bytes(plan['available_bytes'])} available ({weights})"
+        f"Memory: about {show_bytes(plan['memory_bytes'])} of {show_bytes(plan['available_bytes'])} available "
+        f"({weights})"
     )
     if plan["memory_bytes"] > plan["available_bytes"] or (plan["streamed"] and plan["generates"]):
         say("It cannot run like this: a streamed model needs room for its largest layer, and cannot generate.")
@@ -108,7 +110,8 @@ def show_estimate(plan: Result) -> None:
 def show_check(result: Result) -> None:
     say(f"{result['model']}: {result['architecture']}, {wording.precision(result)}")
     say(
-        f"Routing: {result['routing']}; {result['active']} of {result['experts']} experts in layers {spans(result['layers'])}"
+        f"Routing: {result['routing']}; {result['active']} of {result['experts']} experts in layers "
+        f"{spans(result['layers'])}"
     )
     if result["hash_layers"]:
         say(f"Layers {spans(result['hash_layers'])} route by a hash table, and are left out.")
@@ -160,7 +163,8 @@ def show_followups(done: Result) -> None:
             if axis == result["family"] or result["kind"] == "inject"
         ]
         say(
-            f"\n{result['kind'].capitalize()} of {result['family']} in {result['pass']}, operator {result['operator']} (exploratory)"
+            f"\n{result['kind'].capitalize()} of {result['family']} in {result['pass']}, "
+            f"operator {result['operator']} (exploratory)"
         )
         _table(["", "at", "axis", "effect [95%]", "band", "outcome"], rows)
         if samples := result.get("samples"):

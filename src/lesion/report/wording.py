@@ -50,7 +50,10 @@ def cautions(verdict: Document) -> Iterator[str]:
         yield f"Too small to publish from: an axis has only {fewest} items, and the intervals are calibrated at 80."
     for axis, family in verdict["families"].items():
         if family["critical_members"]:
-            yield f"The family given for {axis} holds a critical expert ({listed(family['critical_members'])}), which harms every axis."
+            yield (
+                f"The family given for {axis} holds a critical expert ({listed(family['critical_members'])}), "
+                "which harms every axis."
+            )
         if close := [name for name, result in family["passes"].items() if result["within_noise"]]:
             yield f"A margin of {axis} in {', '.join(close)} is within numerical noise."
     for draw in dict.fromkeys(outlier["draw"] for outlier in verdict["outliers"]):
@@ -91,7 +94,16 @@ def followup_summary(result: Document) -> str:
         return f"Injecting {family} moves its share of the gate mass: {achieved}."
     axis = next(iter(steps[0]["effects"]))
     worst = max(steps, key=lambda step: step["effects"][axis]["effect"])
-    return f"Of the outlying draw {result['settings']['draw']}, {worst['at']} alone cost {worst['effects'][axis]['effect']:.2f} nats on {axis}."
+    return (
+        f"Of the outlying draw {result['settings']['draw']}, "
+        f"{worst['at']} alone cost {worst['effects'][axis]['effect']:.2f} nats on {axis}."
+    )
+
+
+def _pass_in_brief(name: str, axes: Document) -> str:
+    metrics = ", ".join(dict.fromkeys(each["metric"] for each in axes.values()))
+    sizes = sorted(each["items"] for each in axes.values())
+    return f"{name} ({metrics}; {sizes[0]}{f' to {sizes[-1]}' * (sizes[0] < sizes[-1])} items an axis)"
 
 
 def methods(verdict: Document, registration: Document, versions: Document) -> str:
@@ -105,30 +117,32 @@ def methods(verdict: Document, registration: Document, versions: Document) -> st
         "mask": "made unselectable at the router, with the top k taken among the rest",
         "zero": "routed as usual, with their output dropped",
     }
-    passes = "; ".join(
-        f"{name} ({', '.join(dict.fromkeys(each['metric'] for each in axes.values()))}; "
-        f"{'-'.join(map(str, sorted({pick(each['items'] for each in axes.values()) for pick in (min, max)})))} items an axis)"
-        for name, axes in verdict["passes"].items()
-    )
+    passes = "; ".join(_pass_in_brief(name, axes) for name, axes in verdict["passes"].items())
     screen = (
-        f"Experts that alone added over {controls['critical_nats']:g} nat on every axis were kept out of chosen families and "
+        f"Experts that alone added over {controls['critical_nats']:g} nat on every axis were kept out of "
+        "chosen families and "
         f"random sets ({listed(registration['critical']) or 'none was found'})."
     )
     sentences = [
         f"We audited {model['name']} ({model['weights'][:12]}; {precision(model)}; {len(layout['layers'])} MoE layers, "
-        f"{layout['active']} of {layout['experts']} experts active) with lesion {versions['lesion']} on {model['engine']} "
+        f"{layout['active']} of {layout['experts']} experts active) with lesion {versions['lesion']} on "
+        f"{model['engine']} "
         f"{versions[model['engine']]}, following Salomone, Gandhi and Asaria (2026).",
-        f"Routing was mapped on {sum(each['items'] for each in atlas.values())} texts over {len(atlas)} axes, none used in a test.",
+        f"Routing was mapped on {sum(each['items'] for each in atlas.values())} texts over {len(atlas)} axes, "
+        "none used in a test.",
         f"Each family was the {size} experts with the highest {METHODS[chosen['method']]}, {scope}{window}."
         * (len(given) < len(verdict["families"])),
         f"Families were given outright for {', '.join(given)}." * bool(given),
         screen if controls["critical_screen"] else "No screen for critical experts was run.",
         f"Families, random sets, items and rules were registered before any test (SHA-256 {registration['hash']}).",
         f"Ablated experts were {operators[registration['operator']]}. The passes were {passes}.",
-        f"The null band is the mean plus two standard deviations of {controls['random_draws']} size-matched random sets.",
-        f"Intervals are 95%: for NLL, a studentized paired bootstrap of {study['rules']['resamples']:,} resamples over articles or "
+        f"The null band is the mean plus two standard deviations of {controls['random_draws']} size-matched "
+        "random sets.",
+        f"Intervals are 95%: for NLL, a studentized paired bootstrap of {study['rules']['resamples']:,} "
+        "resamples over articles or "
         "passages; for accuracy, Bonett-Price intervals widened for clustering.",
-        "A family is modular if the lower bound of its on-target effect exceeds the band, and no off-target upper bound in its "
+        "A family is modular if the lower bound of its on-target effect exceeds the band, "
+        "and no off-target upper bound in its "
         f"domain exceeds {study['rules']['selectivity']:.3g} of that lower bound. The seed was {study['seed']}.",
     ]
     return " ".join(filter(None, sentences))

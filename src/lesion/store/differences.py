@@ -20,7 +20,9 @@ def _walk(path: str, stored: Any, current: Any) -> Iterator[str]:
         return
     if path.endswith(".fingerprints"):
         changed = [item for item in stored | current if stored.get(item) != current.get(item)]
-        yield f"{path.removesuffix('.fingerprints')}: the text or tokens of {len(changed)} items, such as {changed[0]!r}"
+        yield (
+            f"{path.removesuffix('.fingerprints')}: the text or tokens of {len(changed)} items, such as {changed[0]!r}"
+        )
     elif isinstance(stored, dict) and isinstance(current, dict):
         for key in sorted(stored | current, key=lambda key: key != "fingerprints"):
             yield from _walk(path if key == "*" else f"{path}.{key}".lstrip("."), stored.get(key), current.get(key))

@@ -1,4 +1,6 @@
-"""A folder of scores: one Parquet file for each finished piece of work, one row for each pass, condition, axis and item."""
+"""A folder of scores: one Parquet file for each finished piece of work, one row for each pass, condition, axis and
+item.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path

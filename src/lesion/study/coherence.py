@@ -35,7 +35,8 @@ def check(study: "Study") -> None:
         for axis in tested:
             if len(set(study.domain_of(axis)) & set(study.axes_of(name))) < 2:
                 raise LesionError(
-                    f"pass {name!r} has nothing to compare {axis!r} with: selectivity needs two axes of one domain. Add one."
+                    f"pass {name!r} has nothing to compare {axis!r} with: "
+                    "selectivity needs two axes of one domain. Add one."
                 )
     for control in (study.controls.load_matched, study.controls.shuffled):
         for name in control if isinstance(control, list) else ():

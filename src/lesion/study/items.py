@@ -81,7 +81,8 @@ def _items(label: str, rows: list[Row], columns: list[str], renames: dict[str, s
     needed = format_of(present)
     if needed is None:
         raise LesionError(
-            f"{label} has the columns {', '.join(columns[:12])}, and none that lesion knows. Call one `text`, or name it "
+            f"{label} has the columns {', '.join(columns[:12])}, and none that lesion knows. Call one `text`, "
+            "or name it "
             'in the study: { path = "...", text = "my_column" }.'
         )
     items = []

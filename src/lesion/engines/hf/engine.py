@@ -66,7 +66,10 @@ class TransformersEngine:
         fused = runner.path.fused and not runner.fusion.gap
         experts = ("Triton" if runner.device.type == "cuda" else "sorted") if fused else "library"
         self.setup = Setup(
-            path=f"transformers on {runner.device.type}, {'packed' if runner.path.packed else 'padded'}, {experts} experts",
+            path=(
+                f"transformers on {runner.device.type}, {'packed' if runner.path.packed else 'padded'}, "
+                f"{experts} experts"
+            ),
             packed=runner.path.packed,
             batch_tokens=self.footprint.batch_tokens(self.room, runner.device),
             decode_tokens=self.footprint.decode_tokens(self.room, runner.device),
@@ -203,6 +206,7 @@ def _can_go_fast(runner: Runner, operations: float) -> tuple[bool, list[str]]:
 
 def _out_of_memory() -> RunError:
     return RunError(
-        "The device ran out of memory on one batch. Finished work is kept: free the device, or pass a smaller --memory, "
+        "The device ran out of memory on one batch. Finished work is kept: free the device, "
+        "or pass a smaller --memory, "
         "and run the same command again."
     )

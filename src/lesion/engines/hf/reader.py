@@ -82,7 +82,8 @@ class LayerReader:
 
     def read(self, layer: int | None) -> Weights:
         """`None` stands for all that is outside the layers. Weights that the checkpoint lacks are left out."""
-        weights, copies, rest = {}, [], []
+        copies: list[tuple[Stored, Tensor]] = []
+        weights, rest = {}, []
         for name in self.names[layer]:
             wanted, parts = self.wanted[name], self._end_to_end(name)
             if not parts:

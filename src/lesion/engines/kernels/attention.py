@@ -1,6 +1,7 @@
 """Causal attention over packed texts.
 
-A tile of queries may span several short texts, and holds all the heads that share a key head, so no tile is mostly empty.
+A tile of queries may span several short texts, and holds all the heads that share a key head, so no tile is mostly
+empty.
 """
 
 import math

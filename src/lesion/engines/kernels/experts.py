@@ -48,8 +48,10 @@ def _locate(bounds: tl.tensor, E: tl.constexpr, N: tl.constexpr, ROWS: tl.conste
 
 @triton.jit(do_not_specialize=["active"])
 def _gate_and_up(
-    hidden: tl.tensor, matrices: tl.tensor_descriptor, order: tl.tensor, bounds: tl.tensor, gates: tl.tensor, inner: tl.tensor, active: int,
-    E: tl.constexpr, H: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    hidden: tl.tensor, matrices: tl.tensor_descriptor, order: tl.tensor, bounds: tl.tensor,
+    gates: tl.tensor, inner: tl.tensor, active: int,
+    E: tl.constexpr, H: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     expert, first, end, column = _locate(bounds, E, WIDTH, ROWS, COLUMNS)
     if first >= end:
@@ -72,7 +74,8 @@ def _gate_and_up(
 @triton.jit
 def _down(
     inner: tl.tensor_descriptor, matrices: tl.tensor_descriptor, order: tl.tensor, bounds: tl.tensor, output: tl.tensor,
-    E: tl.constexpr, H: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    E: tl.constexpr, H: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     expert, first, end, column = _locate(bounds, E, H, ROWS, COLUMNS)
     if first >= end:

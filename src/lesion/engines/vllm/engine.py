@@ -67,7 +67,8 @@ class VllmEngine:
         for layer in self.layout.layers:
             if sum(layer in layers for layers in hooked) != options.tensor_parallel:
                 raise LesionError(
-                    f"vLLM does not let every worker's router be masked in layer {layer} (of {spans(self.layout.layers)}). "
+                    f"vLLM does not let every worker's router be masked in layer {layer} (of "
+                    f"{spans(self.layout.layers)}). "
                     "Use the transformers engine for this model."
                 )
         probes = [Span(tuple(text[:64])) for text in sample[:4]]
@@ -147,7 +148,8 @@ class VllmEngine:
         for worker, report in enumerate(reports):
             if report["condition"] != condition.name or report["violations"]:
                 raise RunError(
-                    f"vLLM worker {worker} did not apply {condition.name}: {report['violations']} routing slots went to masked "
+                    f"vLLM worker {worker} did not apply {condition.name}: "
+                    f"{report['violations']} routing slots went to masked "
                     "experts. Nothing from this batch was kept."
                 )
             for layer, slots in report["slots"]:

@@ -22,13 +22,13 @@ FusedMoERouter.supports_monolithic_kernels = False
 
 
 class Hooks:
-    def __init__(self, model: torch.nn.Module, layout: Layout) -> None:
+    def __init__(self, model: Any, layout: Layout) -> None:
         self.layout, self.device = layout, next(model.parameters()).device
         self.runners: dict[int, Any] = {}
         self.biases: dict[int, Tensor] = {}
         self.edits: Edits = {}
         self.condition = ""
-        self.slots: Counter[int] = Counter()
+        self.slots: dict[int, Any] = Counter()
         self.violations: list[Tensor] = []
         self.tally: Tally | None = None
         self.chosen: dict[int, Tensor] = {}
@@ -65,7 +65,7 @@ class Hooks:
         indices = indices.masked_fill(
             (indices < 0) | (indices > self.layout.experts), self.layout.experts
         )  # padding rows
-        self.slots[layer] += (indices < self.layout.experts).sum()  # type: ignore[assignment]
+        self.slots[layer] += (indices < self.layout.experts).sum()
         if (violations := count_violations(edit, indices)) is not None:
             self.violations.append(violations)
         if self.tally:
