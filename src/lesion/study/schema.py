@@ -1,5 +1,6 @@
 """The study file."""
 
+import json
 import os
 import re
 import tomllib
@@ -29,6 +30,11 @@ def _sources(given: Any) -> Any:
     is_table = isinstance(given, dict) and not {"path", "hub"} & set(given)
     table = given if is_table else {EVERY: given}
     return {axis: {"path": os.fspath(each)} if isinstance(each, str | Path) else each for axis, each in table.items()}
+
+
+def _plain(given: Any) -> Any:
+    """Paths and NumPy values as a study file would hold them."""
+    return json.loads(json.dumps(given, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)))
 
 
 Value = TypeVar("Value")
@@ -116,7 +122,7 @@ class Families(Section):
     size: Annotated[int, Field(strict=True, ge=1)] | None = None
     exclude: list[Whole] = []
     layers: Annotated[list[Whole], Field(min_length=1)] | None = None
-    given: Any = {}
+    given: Annotated[Any, BeforeValidator(_plain)] = {}
     estimate: Literal["fast", "exact"] = "fast"
     checked_experts: Annotated[int, Field(ge=3, le=10_000)] = 24
 

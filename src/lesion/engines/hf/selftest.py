@@ -82,9 +82,15 @@ def _settle(runner: Runner, path: Path, spans: list[Span], notes: list[str]) -> 
         path = replace(path, packed=False)
     for candidate in dict.fromkeys([path, replace(path, packed=False), Path(layerwise=path.layerwise)]):
         runner.path = candidate
-        with runner.engaged(candidate):
-            task = Task(Batch(spans, candidate.packed, runner.device), [BASELINE])
-            gaps = np.abs(runner.score([task], lambda _: None)[0][0] - expected)
+        try:
+            with runner.engaged(candidate):
+                task = Task(Batch(spans, candidate.packed, runner.device), [BASELINE])
+                gaps = np.abs(runner.score([task], lambda _: None)[0][0] - expected)
+        except Exception as error:  # a kernel may not build for this model or machine
+            if not candidate.fused or isinstance(error, LesionError | torch.OutOfMemoryError):
+                raise
+            notes.append(f"A faster path was dropped: {first_line(error)}")
+            continue
         if np.median(gaps) <= TOLERANCE.get(runner.dtype, 1e-3):
             return candidate, float(np.sqrt(np.mean(gaps**2)))
         notes.append(f"A faster path was dropped: it missed the plain forward pass by {np.median(gaps):.2g} nats.")

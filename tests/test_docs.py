@@ -1,0 +1,68 @@
+"""The examples in the docs, run on a tiny model in place of Granite."""
+
+import re
+import shlex
+import shutil
+import tomllib
+from pathlib import Path
+
+import pytest
+from architectures import save_tiny
+from studies import write_rows
+from test_cli import invoke
+
+import lesion
+
+ROOT = Path(__file__).parent.parent
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+WORDS = {"en": "the cat", "ar": "القطة", "zh": "猫在这里", "es": "el gato"}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def workplace(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("docs")
+    save_tiny("granitemoe", folder / GRANITE)  # a folder of that name is found before the Hub's model
+    for corpus in ("ntrex", "native"):
+        (folder / corpus).mkdir()
+        for axis, words in WORDS.items():
+            write_rows(folder / corpus / f"{axis}.jsonl", ({"text": f"{corpus[1]}{n} {words}"} for n in range(8)))
+    (folder / "study.toml").write_text(blocks("docs/study-file.md", "toml")[0].partition("[passes.flores]")[0])
+    return folder
+
+
+def test_the_commands(workplace, monkeypatch):
+    monkeypatch.chdir(workplace)
+    for line in "".join(blocks("docs/commands.md", "sh")).splitlines():
+        assert invoke(*shlex.split(line)[1:])
+    assert len(lesion.load("runs/first").followups) == 3 and Path("families/ar.json").exists()
+
+
+def test_the_python_examples(workplace, monkeypatch):
+    monkeypatch.chdir(workplace)
+    names = {}
+    exec("".join(blocks("docs/python.md", "python")), names)
+    assert (names["routing"].counts[:, 3] == names["inputs"].input_ids.numel()).all()
+    assert Path("paper/selectivity.pdf").exists() and "echo" in names["second"].verdict["passes"]
+
+
+def test_every_study_and_option_in_the_docs_exists():
+    pages = [path.relative_to(ROOT) for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))]
+    for page in pages:
+        assert all(lesion.Study(**tomllib.loads(text)).passes for text in blocks(page, "toml"))
+        for name, rest in re.findall(r"\blesion (\w+) (.*)", "".join(blocks(page, "sh"))):
+            assert set(re.findall(r"--[a-z-]+", rest)) <= set(re.findall(r"--[a-z-]+", invoke(name, "--help"))), rest
+        for link in re.findall(r"\]\((?!http|#)([^)#]+)", (ROOT / page).read_text()):
+            assert (ROOT / page).parent.joinpath(link).exists(), link
+    assert all(lesion.Study.from_file(path).passes for path in ROOT.glob("examples/*/study.toml"))
+
+
+@pytest.mark.parametrize("release", sorted((ROOT / "tests" / "released").iterdir()), ids=lambda path: path.name)
+def test_released_formats_still_open(release, tmp_path):
+    audit = lesion.load(shutil.copytree(release / "run", tmp_path / "run"))
+    assert lesion.Study.from_file(release / "study.toml").model_dump() == lesion.Study(**audit.registration["study"]).model_dump()
+    assert not any(audit.verify().values())
+    assert "Scan of alpha" in audit.report().read_text()
