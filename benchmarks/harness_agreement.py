@@ -21,6 +21,18 @@ from lesion.study.schema import Source
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
+@torch.no_grad()
+def explain(model, tokens, letters, ours, theirs):
+    """Set both beside the item run alone, and find how near its routing comes to a tie."""
+    output = model(torch.tensor([tokens]), output_router_logits=True)
+    alone = output.logits[0, -1].log_softmax(-1)[letters].numpy()
+    ranked = torch.cat(output.router_logits).topk(model.config.num_experts_per_tok + 1).values
+    print(
+        f"  against the item alone: lesion {np.abs(ours - alone).max():.1e}, harness {np.abs(theirs - alone).max():.1e}"
+    )
+    print(f"  its closest routing choice is decided by {(ranked[:, -2] - ranked[:, -1]).min():.1e}")
+
+
 def main(corpora):
     model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
@@ -43,6 +55,10 @@ def main(corpora):
             f"  log-likelihoods: largest difference {gaps.max():.1e}, over 1e-3 on {(gaps > 1e-3).sum()} items",
             flush=True,
         )
+
+        for item in np.flatnonzero(gaps > 1e-3) if not experts else ():
+            options = spans[4 * item : 4 * item + 4]
+            explain(model, options[0].tokens[:-1], [span.tokens[-1] for span in options], ours[item], theirs[item])
 
 
 if __name__ == "__main__":

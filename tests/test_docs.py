@@ -63,6 +63,9 @@ def test_every_study_and_option_in_the_docs_exists():
 @pytest.mark.parametrize("release", sorted((ROOT / "tests" / "released").iterdir()), ids=lambda path: path.name)
 def test_released_formats_still_open(release, tmp_path):
     audit = lesion.load(shutil.copytree(release / "run", tmp_path / "run"))
-    assert lesion.Study.from_file(release / "study.toml").model_dump() == lesion.Study(**audit.registration["study"]).model_dump()
+    assert (
+        lesion.Study.from_file(release / "study.toml").model_dump()
+        == lesion.Study(**audit.registration["study"]).model_dump()
+    )
     assert not any(audit.verify().values())
     assert "Scan of alpha" in audit.report().read_text()

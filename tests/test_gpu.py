@@ -33,9 +33,13 @@ def always_fused(monkeypatch):
 def test_half_precision_on_the_gpu_is_near_fp32(name):
     model = tiny(name).cuda()
     exact = lesion.nll(model, ITEMS, [{}, [1, 6]])
-    kept = {key for key, _ in model.named_parameters() if any(part in key for part in model._get_dtype_plan(torch.bfloat16))}
+    kept = {
+        key for key, _ in model.named_parameters() if any(part in key for part in model._get_dtype_plan(torch.bfloat16))
+    }
     for key, weight in model.named_parameters():
         weight.data = weight.data if key in kept else weight.data.bfloat16()
+    for key, buffer in model.named_buffers():
+        buffer.data = buffer.data.bfloat16() if "decay" in key or "slope" in key else buffer.data
     scores = lesion.nll(model, ITEMS, [{}, [1, 6], []])
     np.testing.assert_allclose(scores[:2, [0, 2, 3]], exact[:, [0, 2, 3]], atol=0.02)
     assert (scores[0] == scores[2]).all()
@@ -69,5 +73,8 @@ def test_spilled_hidden_states_change_no_score(tmp_path, monkeypatch):
 def test_the_atlas_and_the_causal_estimate_match_the_processors():
     model = tiny("granitemoe")
     engines = [TransformersEngine(each, ITEMS, 1) for each in (model, tiny("granitemoe").cuda().half())]
-    for measure in (lambda e: e.observe(ITEMS, lambda _: None).saliency, lambda e: e.attribute(ITEMS, "mask", lambda _: None)):
+    for measure in (
+        lambda e: e.observe(ITEMS, lambda _: None).saliency,
+        lambda e: e.attribute(ITEMS, "mask", lambda _: None),
+    ):
         assert np.corrcoef([measure(engine).ravel() for engine in engines])[0, 1] > 0.9

@@ -35,7 +35,7 @@ def problems(path, /, **columns):
     st.sampled_from(",;\t|"),
     st.sampled_from(["\n", "\r\n"]),
     st.sampled_from(["", "My export\n\n", "sep=;\n"]),
-    st.sampled_from(["text", "Text", " TEXT "]),
+    st.sampled_from(["text", "Text", "TEXT "]),
     st.sampled_from(["utf-8", "utf-8-sig"]),
 )
 def test_a_table_reads_the_same_however_it_was_saved(texts, separator, ending, title, header, encoding):
@@ -73,6 +73,7 @@ def test_every_format_keeps_awkward_texts(tmp_path):
         ("a.csv", b"id,text\n1,a, b\n", "line 2: more cells"),
         ("a.csv", b'id,text\n1,"a\n2,b\n', "line 2: broken quoting"),
         ("a.csv", b'text\n"a\nb\n', "line 2: broken quoting"),
+        ("a.csv", b"id, text\n1, a\n", "a space after each separator"),
         ("a.csv", b"sentence\na\n", "no header"),
         ("a.parquet", b"PAR1", "not a whole Parquet"),
         ("a.xlsx", b"PK", "Save it as"),

@@ -38,8 +38,11 @@ class Bootstrap:
     def _times_drawn(self) -> Floats:
         """[B, G]."""
         count = len(self.sizes)
-        draws = (np.bincount(self.random.integers(count, size=count), minlength=count) for _ in range(self.resamples))
-        return np.fromiter(draws, np.dtype((np.float64, count)), self.resamples)
+        times = np.empty((self.resamples, count))
+        for block in np.array_split(times, 1 + times.size // 2**18):  # blocks that stay in cache
+            cells = self.random.integers(count, size=block.shape) + count * np.arange(len(block))[:, None]
+            block[:] = np.bincount(cells.ravel(), minlength=block.size).reshape(block.shape)
+        return times
 
     def intervals(self, differences: Floats, accuracy: bool, alpha: float = ALPHA) -> list[Interval]:
         """`differences` is [C, N]."""

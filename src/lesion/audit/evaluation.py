@@ -78,7 +78,8 @@ def evaluate(place: Path, registration: Mapping[str, Any]) -> dict[str, Any]:
         curve = {step["at"]: step["effects"][own] for step in steps if step["series"] == "family"}
         excess = {size: each["effect"] - each["null_mean"] for size, each in curve.items()}
         full = [size for size in curve if excess[size] >= FULL_EFFECT * max(excess.values()) > 0]
-        described["full_effect_at"] = min(full, default=None)
+        real = any(each["ci"][0] > max(0, each["null_band"]) for each in curve.values())
+        described["full_effect_at"] = min(full, default=None) if real else None
     if plan["kind"] == "scan":
         on_target = [(step["at"], step["effects"][own]) for step in steps]
         described["acts_in"] = [at for at, effect in on_target if effect["ci"][0] > max(0, effect.get("null_band", 0))]

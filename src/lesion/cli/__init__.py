@@ -1,5 +1,6 @@
 """The `lesion` command. Each command imports what it needs when it runs, so that `--help` is instant."""
 
+import io
 import sys
 
 import typer
@@ -25,6 +26,8 @@ for command in (
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may not know an axis's script
     try:
         app(prog_name="lesion")
     except LesionError as error:

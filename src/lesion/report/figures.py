@@ -47,7 +47,7 @@ def _room_for(labels: Sequence[str]) -> float:
 
 
 def selectivity(results: Results) -> Figure:
-    figure, plots = _by_pass(results, 3.7, 2.7)
+    figure, plots = _by_pass(results, *(3.7, 2.7) if len(results.verdict["families"]) <= 12 else (8.0, 5.5))
     ratio = results.verdict["rules"]["selectivity"]
     for name, plot in plots:
         judged = results.judged(name)

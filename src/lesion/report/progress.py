@@ -32,14 +32,15 @@ class ShownProgress(Progress):
         )
         with bars.Progress(*columns, console=self.console, disable=not live, speed_estimate_period=600) as bar:
             task = bar.add_task(title, total=total, completed=int(done))
-            logged = time.monotonic()
+            began = logged = time.monotonic()
 
             def advance(amount: float) -> None:
                 nonlocal logged
                 bar.advance(task, amount)
                 if not live and time.monotonic() - logged > LOG_SECONDS:  # a log file gets a line now and then
                     logged, state = time.monotonic(), bar.tasks[0]
-                    self.note(f"{title}: {state.percentage:.0f}%, {timedelta(seconds=state.time_remaining or 0)} left")
+                    left = (logged - began) * max(0, total - state.completed) / max(1, state.completed - done)
+                    self.note(f"{title}: {state.percentage:.0f}%, {timedelta(seconds=round(left))} left")
 
             if not live:
                 self.note(f"{title}: {done / total:.0%} done before" if done else title)

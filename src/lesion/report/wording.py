@@ -90,7 +90,9 @@ def followup_summary(result: Document) -> str:
         )
     if result["kind"] == "inject":
         mass = result.get("mass", {})
-        achieved = ", ".join(f"{axis} {each['baseline']:.0%} to {each['injected']:.0%}" for axis, each in mass.items())
+        achieved = ", ".join(
+            f"on {axis} from {each['baseline']:.0%} to {each['injected']:.0%}" for axis, each in mass.items()
+        )
         return f"Injecting {family} moves its share of the gate mass: {achieved}."
     axis = next(iter(steps[0]["effects"]))
     worst = max(steps, key=lambda step: step["effects"][axis]["effect"])

@@ -108,7 +108,9 @@ def _table(path: Path, text: str, separators: str, is_header: IsHeader) -> list[
         try:
             found = (cells for _, cells in islice(records, TITLE_ROWS) if is_header([column_name(c) for c in cells]))
             if header := next(found, None):
-                return list(_under_header(path, [column_name(cell) for cell in header], records))
+                rows = list(_under_header(path, [column_name(cell) for cell in header], records))
+                _refuse_padding(path, header, rows)
+                return rows
         except LesionError as fault:
             faults.append(fault)
     if faults:
@@ -119,6 +121,14 @@ def _table(path: Path, text: str, separators: str, is_header: IsHeader) -> list[
             f'it in the study: {{ path = "{path.name}", text = "my_column" }}.'
         )
     return []
+
+
+def _refuse_padding(path: Path, header: list[str], rows: list[Row]) -> None:
+    for name in (column_name(cell) for cell in header[1:] if cell.startswith(" ") and cell.strip()):
+        if all(row[name][:1] in (" ", "") for _, row in rows):
+            raise LesionError(
+                f"{path} has a space after each separator, which would be scored as part of the text. Remove them."
+            )
 
 
 def _records(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:

@@ -34,7 +34,9 @@ def _sources(given: Any) -> Any:
 
 def _plain(given: Any) -> Any:
     """Paths and NumPy values as a study file would hold them."""
-    return json.loads(json.dumps(given, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)))
+    return json.loads(
+        json.dumps(given, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
+    )
 
 
 Value = TypeVar("Value")
