@@ -15,6 +15,7 @@ from lesion.audit.team import Team
 from lesion.audit.trace import trace_outliers
 from lesion.core.conditions import BASELINE
 from lesion.core.progress import Progress
+from lesion.core.text import counted
 from lesion.engines.protocol import Options
 from lesion.metrics.sampling import Pools
 from lesion.store.files import write_document
@@ -89,7 +90,7 @@ def _blocks(inputs: Inputs, registration: Mapping[str, Any]) -> Iterator[Block]:
 def _note_losses(inputs: Inputs, progress: Progress) -> None:
     for name, axes in inputs.summaries.items():
         for axis, summary in axes.items():
-            losses = [f"{count} {reason.replace('_', ' ')}" for reason, count in summary["left_out"].items()]
+            losses = counted(summary["left_out"])
             if losses or summary["items"] < summary["asked"]:
-                left_out = f"; left out {', '.join(losses)}" if losses else ""
+                left_out = f"; left out {losses}" if losses else ""
                 progress.note(f"{name}, {axis}: {summary['items']} of {summary['asked']} items{left_out}")

@@ -1,5 +1,6 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
+from textwrap import shorten
 
 
 class LesionError(Exception):
@@ -24,4 +25,4 @@ def suggest(word: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, to quote inside one of ours."""
     lines = str(error).strip().splitlines()
-    return lines[0][:300] if lines else type(error).__name__
+    return shorten(lines[0], 240, placeholder=" …") if lines else type(error).__name__

@@ -1,6 +1,7 @@
 """Keep users' text as text."""
 
 import re
+from collections.abc import Mapping
 from zlib import crc32
 
 
@@ -9,6 +10,11 @@ def file_name(name: str) -> str:
     plain = re.sub(r"[^a-z0-9_-]", "_", name.lower())[:60]
     reserved = re.fullmatch(r"con|prn|aux|nul|(com|lpt)\d|-.*", plain)
     return name if plain == name and not reserved else f"{plain.lstrip('-')}-{crc32(name.encode()):08x}"
+
+
+def counted(counts: Mapping[str, int]) -> str:
+    """`{"too_short": 2}` as `2 too short`."""
+    return ", ".join(f"{count} {reason.replace('_', ' ')}" for reason, count in counts.items())
 
 
 def printable(text: str) -> str:

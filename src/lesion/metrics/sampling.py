@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lesion.core.errors import LesionError
+from lesion.core.text import counted
 from lesion.metrics import sandbox
 from lesion.metrics.cases import Case, Recipe, make_case
 from lesion.metrics.registry import find_metric, unit_of
@@ -120,10 +121,9 @@ def _draw(
             left_out["repeated"] += 1
     drawn, reasons = list(cases.values()), dict(+left_out)
     if len(drawn) < FEWEST_ITEMS:
-        why = ", ".join(f"{count} {reason.replace('_', ' ')}" for reason, count in reasons.items())
         raise LesionError(
-            f"{_place(name, axis)}: {pool.label} leaves {len(drawn)} usable items ({why}), and an axis needs at least "
-            f"{FEWEST_ITEMS}. Add items; the atlas and the tests cannot share any."
+            f"{_place(name, axis)}: {pool.label} leaves {len(drawn)} usable items ({counted(reasons)}), "
+            f"and an axis needs at least {FEWEST_ITEMS}. Add items; the atlas and the tests cannot share any."
         )
     groups = len({case.item.group for case in drawn})
     if groups < FEWEST_GROUPS and name != ATLAS:

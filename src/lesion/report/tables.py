@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from lesion.core.text import counted
 from lesion.report.results import Results
 
 Row = dict[str, Any]
@@ -130,9 +131,8 @@ def _critical(registration: Mapping[str, Any]) -> Iterator[Row]:
 def _items(registration: Mapping[str, Any]) -> Iterator[Row]:
     for name, axes in registration["items"].items():
         for axis, summary in axes.items():
-            left_out = ", ".join(f"{count} {reason.replace('_', ' ')}" for reason, count in summary["left_out"].items())
             counts = {key: summary[key] for key in ("asked", "items", "groups", "tokens", "cut")}
-            yield {"pass": name, "axis": axis, **counts, "left_out": left_out}
+            yield {"pass": name, "axis": axis, **counts, "left_out": counted(summary["left_out"])}
 
 
 def _failures(verdict: Mapping[str, Any]) -> Iterator[Row]:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lesion.core.experts import spans
+from lesion.analysis.families import Selector
+from lesion.core.experts import Layout, spans
 
 Document = Mapping[str, Any]
 HEADLINES = {
@@ -112,7 +113,7 @@ def methods(verdict: Document, registration: Document, versions: Document) -> st
     study, model, layout = registration["study"], registration["model"], registration["layout"]
     chosen, controls, atlas = study["families"], study["controls"], registration["items"]["atlas"]
     given = [axis for axis, family in verdict["families"].items() if family["given"]]
-    size = chosen["size"] or max(1, layout["experts"] // 8)
+    size = Selector(size=chosen["size"]).size_in(Layout(**layout))
     scope = "the same in every layer" if chosen["scope"] == "tied" else "chosen in each layer"
     window = f", in layers {spans(chosen['layers'])}" if chosen["layers"] else ""
     operators = {

@@ -59,7 +59,7 @@ def read_hub(source: Source, location: str) -> list[Row]:
         raise
     except Exception as error:  # datasets raises a dozen types for one wrong name
         raise LesionError(
-            f"Cannot read data set {source.label}: {first_line(error)} Check its name, config and split, "
+            f"Cannot read data set {source.label} ({first_line(error)}). Check its name, config and split, "
             "and the network. "
             "If it is gated, accept its terms and run `hf auth login`. Or give a local file as `data`."
         ) from error
