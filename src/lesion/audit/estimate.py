@@ -90,15 +90,16 @@ def _conditions(study: Study, name: str, axis: str, all_experts: int) -> int:
     return (1 + controls.random_draws + len(rivals) * (1 + shuffled) + own) * bool(rivals)
 
 
+@torch.no_grad()
 def matrix_rate(device: torch.device, dtype: torch.dtype, seconds: float = 0.3) -> float:
     """Sustained floating-point operations a second."""
     size = 8192 if device.type == "cuda" else 1024
     left, right = cpu.wide(torch.randn(2, size, size, device=device).to(dtype))
-    float((left @ right.T)[0, 0])
+    float(cpu.linear(left, right)[0, 0])
     began, products = time.perf_counter(), 0
     while time.perf_counter() - began < seconds:
         for _ in range(8):
-            product = left @ right.T
+            product = cpu.linear(left, right)
         float(product[0, 0])  # waits for the device
         products += 8
     return 2 * size**3 * products / (time.perf_counter() - began)

@@ -19,22 +19,29 @@ Patch = tuple[Any, str, Callable[..., Any]]
 
 
 class Fusion:
-    def __init__(self, model: nn.Module, routers: Routers, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, model: nn.Module, routers: Routers, device: torch.device) -> None:
         self.patches: list[Patch] = []
         experts = [site.experts[0] for site in routers.sites]
         self.gap = next(filter(None, map(experts_gap, experts)), None)
         """Why the experts take the library's path, if they do."""
         forward: Callable[..., Tensor] = cpu.experts_forward
+        normalize: Callable[..., Tensor] = cpu.norm_forward
         if device.type == "cuda":
             from lesion.engines.kernels.experts import experts_forward as forward
+            from lesion.engines.kernels.norm import norm_forward as normalize
 
-            self.patches += [*_norm_patches(routers.backbone), *_rotary_patches(routers.backbone)]
-        elif cpu.is_emulated(dtype):
+            self.patches += _rotary_patches(routers.backbone)
+        else:
             self.patches += [
                 (module, "forward", partial(cpu.linear_forward, module))
                 for module in model.modules()
                 if type(module) is nn.Linear and is_stock(module)
             ]
+        self.patches += [
+            (module, "forward", partial(normalize, module, *form))
+            for module in routers.backbone.modules()
+            if "Norm" in type(module).__name__ and (form := norm_form(module))
+        ]
         if not self.gap:
             self.patches += [(module, "forward", partial(forward, module)) for module in experts]
 
@@ -63,14 +70,6 @@ def experts_gap(module: Any) -> str | None:
     if not torch.allclose(module._apply_gate(torch.cat([gate, value], -1)), F.silu(gate) * value, atol=1e-4):
         return "their activation is not a plain gated SiLU"
     return None
-
-
-def _norm_patches(backbone: nn.Module) -> Iterator[Patch]:
-    from lesion.engines.kernels.norm import norm_forward
-
-    for module in backbone.modules():
-        if "Norm" in type(module).__name__ and (form := norm_form(module)):
-            yield module, "forward", partial(norm_forward, module, *form)
 
 
 def norm_form(module: nn.Module) -> tuple[float, bool, float] | None:

@@ -78,7 +78,7 @@ class Runner:
 
     @property
     def fusion(self) -> Fusion:
-        self._fusion = self._fusion or Fusion(self.model, self.routers, self.device, self.dtype)
+        self._fusion = self._fusion or Fusion(self.model, self.routers, self.device)
         return self._fusion
 
     @contextmanager
