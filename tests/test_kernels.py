@@ -5,12 +5,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from architectures import random_items, tiny
 from transformers.models.cohere2_moe import modeling_cohere2_moe as cohere
 from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen
 from transformers.models.qwen3_next import modeling_qwen3_next as qwen_next
 
 from lesion.engines.hf import cpu
-from lesion.engines.hf.fusion import norm_form, rotary_form
+from lesion.engines.hf.fusion import Fusion, norm_form, rotary_form
+from lesion.routing.sites import find_routers
 
 pytest.importorskip("triton")
 from lesion.engines.kernels import attention, experts, loss, norm, rotary
@@ -63,11 +65,23 @@ def test_attention_matches_each_text_alone(heads, key_heads, size, value_size, w
 
 
 @pytest.mark.parametrize("kind", [qwen.Qwen3MoeRMSNorm, cohere.Cohere2MoeLayerNorm, qwen_next.Qwen3NextRMSNorm])
-def test_norms_match_the_models_own(kind):
+@pytest.mark.parametrize("forward", [norm.norm_forward, cpu.norm_forward])
+@torch.no_grad()
+def test_norms_match_the_models_own(kind, forward):
     module = kind(40)
     module.weight = torch.nn.Parameter(random(40), requires_grad=False)
     states = random(3, 50, 40) + 1
-    assert_near(norm.norm_forward(module, *norm_form(module), states), module(states))
+    assert_near(forward(module, *norm_form(module), states), module(states))
+
+
+@pytest.mark.parametrize("name", ["granitemoe", "cohere2_moe"])
+@torch.no_grad()
+def test_a_model_with_the_kernels_swapped_in_gives_its_own_logits(name):
+    model, ids = tiny(name).to(DEVICE, DTYPE), torch.tensor(random_items(9), device=DEVICE)
+    fusion, expected = Fusion(model, find_routers(model), torch.device("cuda")), model(ids).logits
+    assert {experts.experts_forward, norm.norm_forward} <= {swapped.func for *_, swapped in fusion.patches}
+    with fusion.applied():
+        assert (model(ids).logits - expected).abs().median() < TOLERANCE * expected.abs().max()
 
 
 def test_a_norm_of_another_form_is_left_alone():

@@ -55,9 +55,7 @@ def outcome(on: Interval, band: float, off: Sequence[Interval], selectivity: flo
 
 
 def items_to_settle(on: Interval, band: float, off: Sequence[Interval], selectivity: float, items: int) -> int | None:
-    """About how many items an axis would close an open outcome, if the estimates held. None past a thousand times as
-    many.
-    """
+    """About how many items an axis would close an open outcome, if the estimates held. None past 1,000 times more."""
     for growth in np.geomspace(1.05, 1000, 140):
         width = growth**-0.5
         if outcome(on.scaled(width), band, [other.scaled(width) for other in off], selectivity) not in OPEN:

@@ -11,8 +11,7 @@ def candidates(atlas: Atlas) -> list[tuple[int, int, float]]:
     """Layer, expert and ratio, for experts whose largest output dwarfs that of their layer's median used expert."""
     peak = atlas.measures["peak"].max(0)  # [L, E]
     typical = np.array([np.median(row[row > 0]) if row.any() else 1.0 for row in peak])
-    # One expert can set its own layer's median, if it takes all the weight or only sums are seen. Nearby layers then
-    # tell.
+    # One expert can set its own layer's median, if it takes all the weight or only sums are seen: ask nearby layers.
     nearby = np.array(
         [np.quantile(typical[max(0, row - 2) : row + 3], 0.5, method="lower") for row in range(len(peak))]
     )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -30,12 +31,11 @@ def numbers(text: str | None, option: str) -> list[int] | None:
         return None
     found: list[int] = []
     for part in text.replace(",", " ").split():
-        first, _, last = part.partition("-")
-        if not all(each.isdecimal() and len(each) < 7 for each in (first, last or first)) or int(last or first) < int(
-            first
-        ):
+        ends = re.fullmatch(r"(\d{1,6})(?:-(\d{1,6}))?", part)
+        run = range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else None
+        if not run:
             raise LesionError(f"{option} takes numbers such as 1,2,5-7, and not {text!r}.")
-        found += range(int(first), int(last or first) + 1)
+        found += run
     return found
 
 

@@ -38,13 +38,7 @@ def worked_answer(metric: str, item: Item, chat: bool) -> str:
     if metric == "code":
         whole = item.problem + item.solution if item.stub else item.solution
         return f"```python\n{whole}\n```" if chat else item.solution + "\n```" * (not item.stub)
-    answer = (
-        f"Answer: {item.answer}"
-        if chat and metric == "choice"
-        else item.answer
-        if metric == "choice"
-        else item.solution
-    )
+    answer = "Answer: " * chat + item.answer if metric == "choice" else item.solution
     if metric == "math" and "\\boxed" not in answer:
         answer += f"\nThe answer is \\boxed{{{item.answer}}}."
     return answer if chat else f" {answer or item.answer}"

@@ -50,8 +50,7 @@ def mask(model: nn.Module, experts: Any, operator: str = "mask") -> Iterator[Non
 def inject(model: nn.Module, experts: Any, strength: float | None = None) -> Iterator[None]:
     """Inside the block, these experts are always selected, with the weight that the model gives them.
 
-    With `strength`, they are only favoured: raised in the ranking by that many standard deviations of the token's
-    scores.
+    With `strength`, they are only favoured: ranked higher by that many standard deviations of the token's scores.
     """
     if strength is not None and not math.isfinite(strength):
         raise LesionError("strength must be a finite number. Leave it out to force the experts on.")

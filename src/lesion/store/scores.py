@@ -1,6 +1,4 @@
-"""A folder of scores: one Parquet file for each finished piece of work, one row for each pass, condition, axis and
-item.
-"""
+"""Scores: a Parquet file for each finished piece of work, with a row for each pass, condition, axis and item."""
 
 from dataclasses import dataclass
 from pathlib import Path

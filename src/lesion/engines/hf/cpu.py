@@ -27,9 +27,7 @@ def is_emulated(dtype: torch.dtype) -> bool:
 
 @cache
 def keep_freed_memory() -> None:
-    """By default glibc hands every large tensor back to the system, and faulting it in again costs a tenth of the
-    time.
-    """
+    """glibc hands every large tensor back to the system, and faulting it in again costs a tenth of the time."""
     if platform.libc_ver()[0] == "glibc":
         set_option = ctypes.CDLL(None).mallopt
         set_option(M_MMAP_THRESHOLD, 2**25)
