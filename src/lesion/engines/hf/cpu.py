@@ -15,6 +15,7 @@ FEW_ROWS = 4
 ROW_STEP = 16
 """oneDNN compiles a kernel for each number of rows that it meets, so experts get a multiple of this."""
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 @cache
@@ -43,8 +44,8 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if rows.shape[:-1].numel() <= FEW_ROWS:
         return F.linear(rows, weight, bias)
     left, right, added = wide(rows), wide(weight), None if bias is None else wide(bias)
-    if IS_X86 and left.is_cpu and left.dtype == torch.float32 and not torch.is_grad_enabled():
-        # torch gives fp32 to MKL, which runs at half of oneDNN's speed on AMD processors.
+    if HAS_AVX512 and left.is_cpu and left.dtype == torch.float32 and not torch.is_grad_enabled():
+        # torch gives fp32 to MKL, which leaves AVX-512 unused on AMD processors. With AVX2 alone, MKL is the faster.
         return torch.ops.mkldnn._linear_pointwise(left, right, added, "none", [], "").to(rows.dtype)
     return F.linear(left, right, added).to(rows.dtype)
 
