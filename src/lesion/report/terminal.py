@@ -135,6 +135,7 @@ def show_families(found: Result) -> None:
         rows.append([axis, listing, *(profile.get(key) for key in ("mass", "mean_lift", "favouring")), status])
     _table(["axis", "experts", "mass", "lift", "favouring", ""], rows)
     apart = found["separation"]
+    say("By expert number, summed over layers:")
     say(f"Shared core: {found['shared_core']}. Near dead: {found['near_dead']}.")
     say(
         "Mean Jaccard index within " + ", ".join(f"{name} {index:.3f}" for name, index in apart["within"].items()) + "."
