@@ -71,9 +71,9 @@ def test_an_unscreened_critical_expert_is_traced(planted, tmp_path):
         planted[0], hypotheses=["alpha"], controls={"critical_screen": False, "load_matched": False, "random_draws": 16}
     )
     audit = run(study, tmp_path)
-    ((layer, members),) = planted[1].critical.items()
+    ((layer, (expert,)),) = planted[1].critical.items()
     assert audit.verdict["outliers"]
-    assert f"layer {layer}, experts {members} alone cost" in (tmp_path / "report.html").read_text()
+    assert f"layer {layer}, experts {expert} alone cost" in (tmp_path / "report.html").read_text()
 
 
 def test_given_families_are_flagged_and_never_edited(planted, tmp_path):

@@ -5,7 +5,7 @@ from lesion.audit.evaluation import Experiment
 from lesion.audit.experiment import conduct
 from lesion.audit.stored import Cases
 from lesion.core.conditions import Condition
-from lesion.core.experts import ExpertSet, from_json
+from lesion.core.experts import ExpertSet, from_json, spans
 from lesion.store.files import read_document
 from lesion.store.folder import RunFolder
 
@@ -23,7 +23,7 @@ def trace_outliers(bench: Bench, folder: RunFolder, cases: Cases) -> None:
             axis = outlier["axis"]
             experiment = Experiment("trace", outlier["pass"], [axis], None, TRACE_ITEMS, {"draw": draw, "level": level})
             for part in parts:
-                label = "".join(f"layer {layer}, experts {members}" for layer, members in part.items())
+                label = "".join(f"layer {layer}, experts {spans(members)}" for layer, members in part.items())
                 experiment.add(level, label, Condition(label, part, registration["operator"]), [])
             steps = read_document(conduct(bench, folder, cases, experiment) / "result.json")["steps"]
             effects = [step["effects"][axis]["effect"] for step in steps]

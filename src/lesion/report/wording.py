@@ -29,7 +29,9 @@ def reason(result: Document) -> str:
     cost = f"it costs {on:.2f} {unit}"
     against = f"{cost}, against {off:.2f} on {other} and a null band of {band:.2f}"
     items = result["items_to_settle"]
-    settle = f"; about {items:,} items an axis would settle it" if items else "; more items are unlikely to settle it"
+    settle = "; more items are unlikely to settle it"
+    if items:
+        settle = f"; about {float(f'{items:.2g}'):,.0f} items an axis would settle it"  # it is only an extrapolation
     return {
         "modular": against,
         "boundary": f"{against}, which passes the point rule but not the CI rule{settle}",
@@ -56,7 +58,7 @@ def cautions(verdict: Document) -> Iterator[str]:
                 "which harms every axis."
             )
         if close := [name for name, result in family["passes"].items() if result["within_noise"]]:
-            yield f"A margin of {axis} in {', '.join(close)} is within numerical noise."
+            yield f"Rounding could change the outcome of {axis} in {' and '.join(close)}: a margin is within numerical noise."
     for draw in dict.fromkeys(outlier["draw"] for outlier in verdict["outliers"]):
         yield f"The draw {draw} is a gross outlier. It stays in the null; the report traces it to its cause."
     for axis, passes in verdict["negative_controls"].items():
