@@ -58,7 +58,7 @@ def cautions(verdict: Document) -> Iterator[str]:
                 "which harms every axis."
             )
         if close := [name for name, result in family["passes"].items() if result["within_noise"]]:
-            yield f"Rounding could change the outcome of {axis} in {' and '.join(close)}: a margin is within numerical noise."
+            yield f"The outcome of {axis} in {' and '.join(close)} rests on a margin within numerical noise."
     for draw in dict.fromkeys(outlier["draw"] for outlier in verdict["outliers"]):
         yield f"The draw {draw} is a gross outlier. It stays in the null; the report traces it to its cause."
     for axis, passes in verdict["negative_controls"].items():
