@@ -1,5 +1,6 @@
 """The examples in the docs, run on a tiny model in place of Granite."""
 
+import json
 import re
 import shlex
 import shutil
@@ -39,6 +40,24 @@ def test_the_commands(workplace, monkeypatch):
     for line in "".join(blocks("docs/commands.md", "sh")).splitlines():
         assert invoke(*shlex.split(line)[1:])
     assert len(lesion.load("runs/first").followups) == 3 and Path("families/ar.json").exists()
+
+
+def test_the_tutorial(workplace, monkeypatch):
+    monkeypatch.chdir(workplace)
+    for line in "".join(blocks("docs/tutorial.md", "sh")).splitlines():
+        assert invoke(*shlex.split(line)[1:])
+    assert Path("figures/selectivity.svg").exists()
+
+
+def test_the_tutorial_quotes_its_verdict():
+    verdict = json.loads((ROOT / "examples/granite/verdict.json").read_text())
+    expected = [
+        f"| {axis} | {name} | {each['on_target']:.2f} [{each['on_target_ci'][0]:.2f}, {each['on_target_ci'][1]:.2f}] | "
+        f"{each['null_band']:.2f} | {each['worst_off_target']:.2f} {each['worst_off_axis']} | `{each['outcome']}` |"
+        for axis, family in verdict["families"].items()
+        for name, each in family["passes"].items()
+    ]
+    assert re.findall(r"^\|.*` \|$", (ROOT / "docs/tutorial.md").read_text(), re.MULTILINE) == expected
 
 
 def test_the_python_examples(workplace, monkeypatch):
