@@ -15,6 +15,7 @@ from lm_eval.models.huggingface import HFLM
 import lesion
 from lesion.metrics import prompts
 from lesion.metrics.cases import Recipe, make_case
+from lesion.routing.sites import find_routers
 from lesion.study.items import read_pool
 from lesion.study.schema import Source
 
@@ -23,14 +24,23 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 @torch.no_grad()
 def explain(model, tokens, letters, ours, theirs):
-    """Set both beside the item run alone, and find how near its routing comes to a tie."""
-    output = model(torch.tensor([tokens]), output_router_logits=True)
-    alone = output.logits[0, -1].log_softmax(-1)[letters].numpy()
-    ranked = torch.cat(output.router_logits).topk(model.config.num_experts_per_tok + 1).values
-    print(
-        f"  against the item alone: lesion {np.abs(ours - alone).max():.1e}, harness {np.abs(theirs - alone).max():.1e}"
-    )
-    print(f"  its closest routing choice is decided by {(ranked[:, -2] - ranked[:, -1]).min():.1e}")
+    """Set both beside the item run alone, and again with its closest routing choice tipped the other way."""
+
+    def run_alone(label):
+        output = model(torch.tensor([tokens]), output_router_logits=True)
+        alone = output.logits[0, -1].log_softmax(-1)[letters].numpy()
+        print(f"  {label}: lesion {np.abs(ours - alone).max():.1e}, harness {np.abs(theirs - alone).max():.1e}")
+        return torch.stack(output.router_logits)
+
+    ranked = run_alone("against the item alone").topk(model.config.num_experts_per_tok + 1)
+    margins = ranked.values[..., -2] - ranked.values[..., -1]
+    layer, token = torch.unravel_index(margins.argmin(), margins.shape)
+    router = find_routers(model).sites[layer].router
+    last, runner_up = router.weight[ranked.indices[layer, token, -2:]]
+    nudge = torch.zeros(len(tokens), len(last))
+    nudge[token] = 1e-4 * (runner_up - last) / (runner_up - last).square().sum()
+    with router.register_forward_pre_hook(lambda _, inputs: inputs[0] + nudge):
+        run_alone(f"with a choice that {margins.min():.1e} decides tipped over")
 
 
 def main(corpora):

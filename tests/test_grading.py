@@ -46,6 +46,20 @@ def test_equal_answers_match_and_an_empty_one_does_not(gold, equal):
 
 
 @pytest.mark.parametrize(
+    ("output", "right"),
+    [
+        ("To factor the expression $ab+5b+2a+10$, we look for", False),
+        (r"It is \boxed{(a+5)(b+2)", False),
+        (r"It is \boxed{(a+5)(b+2)}. Again, it is \boxed{(a+", True),
+        (r"Not \boxed{7} but } \boxed {\left(a+5\right)^{1}(b+2)}, as $\{a\}$ shows", True),
+    ],
+)
+def test_only_the_last_closed_box_is_an_answer(output, right):
+    grade = graders.math(Item("?", answer="(a+5)(b+2)"), output)
+    assert (grade.score, grade.unparsed) == (right, not right)
+
+
+@pytest.mark.parametrize(
     ("output", "letter"),
     [
         ("Answer seems to be A.", "A"),

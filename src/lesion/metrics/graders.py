@@ -38,12 +38,12 @@ def math(item: Item, output: str) -> Grade:
 
     # Its clock is a signal, which only the main thread can set.
     seconds = MATH_SECONDS if threading.current_thread() is threading.main_thread() else 0
-    boxed = _last_boxed(output)
-    if boxed is not None and not boxed.strip():
+    # Given unboxed text, math-verify takes any expression in it, such as the question's own, for the answer.
+    if not (boxed := _last_boxed(output).strip()):
         return Grade(0.0, unparsed=True)
     try:
         gold = parse(f"\\boxed{{{item.answer}}}", parsing_timeout=seconds)
-        given = parse(output if boxed is None else f"\\boxed{{{boxed}}}", parsing_timeout=seconds, raise_on_error=True)
+        given = parse(f"\\boxed{{{boxed}}}", parsing_timeout=seconds, raise_on_error=True)
         right = verify(gold, given, timeout_seconds=seconds, raise_on_error=True)
     except TimeoutException:
         return Grade(0.0, timed_out=True)
@@ -52,14 +52,15 @@ def math(item: Item, output: str) -> Grade:
     return Grade(float(right), unparsed=not given)
 
 
-def _last_boxed(text: str) -> str | None:
-    _, marker, rest = text.rpartition("\\boxed{")
-    depth = 1
-    for brace in re.finditer(r"\\.|[{}]", rest if marker else ""):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if not depth:
-            return rest[: brace.start()]
-    return None
+def _last_boxed(text: str) -> str:
+    """What the last box to be closed holds."""
+    content, opened = slice(0), []
+    for mark in re.finditer(r"\\boxed\s*\{|\\.|[{}]", text):
+        if mark[0] == "{" or mark[0].startswith("\\boxed"):
+            opened.append(mark)
+        elif mark[0] == "}" and opened and (start := opened.pop())[0] != "{":
+            content = slice(start.end(), mark.start())
+    return text[content]
 
 
 def code(item: Item, output: str) -> Grade:
