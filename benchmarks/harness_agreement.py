@@ -29,7 +29,8 @@ def explain(model, tokens, letters, ours, theirs):
     def run_alone(label):
         output = model(torch.tensor([tokens]), output_router_logits=True)
         alone = output.logits[0, -1].log_softmax(-1)[letters].numpy()
-        print(f"  {label}: lesion {np.abs(ours - alone).max():.1e}, harness {np.abs(theirs - alone).max():.1e}")
+        with np.printoptions(formatter={"float": "{:.0e}".format}):
+            print(f"  {label}, by option: lesion {np.abs(ours - alone)}, harness {np.abs(theirs - alone)}")
         return torch.stack(output.router_logits)
 
     ranked = run_alone("against the item alone").topk(model.config.num_experts_per_tok + 1)
