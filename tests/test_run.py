@@ -73,7 +73,7 @@ def test_an_unscreened_critical_expert_is_traced(planted, tmp_path):
     audit = run(study, tmp_path)
     ((layer, (expert,)),) = planted[1].critical.items()
     assert audit.verdict["outliers"]
-    assert f"layer {layer}, experts {expert} alone cost" in (tmp_path / "report.html").read_text()
+    assert f"layer {layer}, expert {expert} alone cost" in (tmp_path / "report.html").read_text()
 
 
 def test_given_families_are_flagged_and_never_edited(planted, tmp_path):

@@ -23,7 +23,8 @@ def trace_outliers(bench: Bench, folder: RunFolder, cases: Cases) -> None:
             axis = outlier["axis"]
             experiment = Experiment("trace", outlier["pass"], [axis], None, TRACE_ITEMS, {"draw": draw, "level": level})
             for part in parts:
-                label = "".join(f"layer {layer}, experts {spans(members)}" for layer, members in part.items())
+                ((layer, members),) = part.items()
+                label = f"layer {layer}, expert{'s' * (len(members) > 1)} {spans(members)}"
                 experiment.add(level, label, Condition(label, part, registration["operator"]), [])
             steps = read_document(conduct(bench, folder, cases, experiment) / "result.json")["steps"]
             effects = [step["effects"][axis]["effect"] for step in steps]

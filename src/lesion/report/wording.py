@@ -60,7 +60,7 @@ def cautions(verdict: Document) -> Iterator[str]:
         if close := [name for name, result in family["passes"].items() if result["within_noise"]]:
             yield f"The outcome of {axis} in {' and '.join(close)} rests on a margin within numerical noise."
     for draw in dict.fromkeys(outlier["draw"] for outlier in verdict["outliers"]):
-        yield f"The draw {draw} is a gross outlier. It stays in the null; the report traces it to its cause."
+        yield f"The draw {draw} is a gross outlier. It stays in the null; the report names its costliest expert."
     for axis, passes in verdict["negative_controls"].items():
         if alarms := [name for name, result in passes.items() if result["outcome"] == "modular"]:
             yield f"A negative control came out modular: shuffled labels for {axis}, in {', '.join(alarms)}."
