@@ -23,6 +23,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
+def run_commands(page):
+    for line in "".join(blocks(page, "sh")).splitlines():
+        assert invoke(*shlex.split(line)[1:])
+
+
 @pytest.fixture(scope="module")
 def workplace(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
@@ -37,15 +42,13 @@ def workplace(tmp_path_factory):
 
 def test_the_commands(workplace, monkeypatch):
     monkeypatch.chdir(workplace)
-    for line in "".join(blocks("docs/commands.md", "sh")).splitlines():
-        assert invoke(*shlex.split(line)[1:])
+    run_commands("docs/commands.md")
     assert len(lesion.load("runs/first").followups) == 3 and Path("families/ar.json").exists()
 
 
 def test_the_tutorial(workplace, monkeypatch):
     monkeypatch.chdir(workplace)
-    for line in "".join(blocks("docs/tutorial.md", "sh")).splitlines():
-        assert invoke(*shlex.split(line)[1:])
+    run_commands("docs/tutorial.md")
     assert Path("figures/selectivity.svg").exists()
 
 

@@ -1,11 +1,11 @@
-"""A random draw that is a gross outlier stays in the null. This finds the expert behind it."""
+"""A random draw that is a gross outlier stays in the null. This finds its costliest layer and expert."""
 
 from lesion.audit.bench import Bench
 from lesion.audit.evaluation import Experiment
 from lesion.audit.experiment import conduct
 from lesion.audit.stored import Cases
 from lesion.core.conditions import Condition
-from lesion.core.experts import ExpertSet, from_json, spans
+from lesion.core.experts import ExpertSet, from_json, in_words
 from lesion.store.files import read_document
 from lesion.store.folder import RunFolder
 
@@ -23,8 +23,7 @@ def trace_outliers(bench: Bench, folder: RunFolder, cases: Cases) -> None:
             axis = outlier["axis"]
             experiment = Experiment("trace", outlier["pass"], [axis], None, TRACE_ITEMS, {"draw": draw, "level": level})
             for part in parts:
-                ((layer, members),) = part.items()
-                label = f"layer {layer}, expert{'s' * (len(members) > 1)} {spans(members)}"
+                label = in_words(part)
                 experiment.add(level, label, Condition(label, part, registration["operator"]), [])
             steps = read_document(conduct(bench, folder, cases, experiment) / "result.json")["steps"]
             effects = [step["effects"][axis]["effect"] for step in steps]

@@ -109,3 +109,10 @@ def spans(numbers: Iterable[int]) -> str:
         else:
             runs.append([number])
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def in_words(experts: Mapping[Any, Collection[int]]) -> str:
+    """`{0: [1, 2], 5: [4]}` as `layer 0, experts 1-2; layer 5, expert 4`."""
+    return "; ".join(
+        f"layer {layer}, expert{'s' * (len(members) > 1)} {spans(members)}" for layer, members in experts.items()
+    )

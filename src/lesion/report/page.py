@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from lesion.core.experts import spans
+from lesion.core.experts import in_words, spans
 from lesion.report import tables, wording
 from lesion.report.damage import most_affected
 from lesion.report.drawing import rendered
@@ -17,7 +17,7 @@ from lesion.report.results import Results
 TEMPLATES = Environment(
     loader=PackageLoader("lesion.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
 )
-TEMPLATES.globals.update(wording=wording, shown=tables.shown, spans=spans)
+TEMPLATES.globals.update(wording=wording, shown=tables.shown, spans=spans, in_words=in_words)
 
 
 def _inline(figure: Figure) -> Markup:

@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from lesion.core.experts import spans
+from lesion.core.experts import in_words, spans
 from lesion.core.sizes import show_bytes
 from lesion.core.text import printable
 from lesion.report import wording
@@ -61,10 +61,7 @@ def show_verdict(verdict: Result, folder: Path) -> None:
     )
     for axis, family in verdict["families"].items():
         say(f"{family['verdict']:>12}  {wording.headline(axis, family)}")
-    say(
-        f"\nOperator: {verdict['operator']}. Critical experts kept out: "
-        f"{wording.listed(verdict['critical']) or 'none'}."
-    )
+    say(f"\nOperator: {verdict['operator']}. Critical experts kept out: {in_words(verdict['critical']) or 'none'}.")
     for caution in wording.cautions(verdict):
         say(caution)
     say(f"Report: {folder / 'report.html'}")

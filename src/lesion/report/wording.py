@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from lesion.analysis.families import Selector
-from lesion.core.experts import Layout, spans
+from lesion.core.experts import Layout, in_words, spans
 
 Document = Mapping[str, Any]
 HEADLINES = {
@@ -54,7 +54,7 @@ def cautions(verdict: Document) -> Iterator[str]:
     for axis, family in verdict["families"].items():
         if family["critical_members"]:
             yield (
-                f"The family given for {axis} holds a critical expert ({listed(family['critical_members'])}), "
+                f"The family given for {axis} holds a critical expert ({in_words(family['critical_members'])}), "
                 "which harms every axis."
             )
         if close := [name for name, result in family["passes"].items() if result["within_noise"]]:
@@ -64,10 +64,6 @@ def cautions(verdict: Document) -> Iterator[str]:
     for axis, passes in verdict["negative_controls"].items():
         if alarms := [name for name, result in passes.items() if result["outcome"] == "modular"]:
             yield f"A negative control came out modular: shuffled labels for {axis}, in {', '.join(alarms)}."
-
-
-def listed(experts: Document) -> str:
-    return "; ".join(f"layer {layer}, expert {spans(members)}" for layer, members in experts.items())
 
 
 def precision(model: Document) -> str:
@@ -126,7 +122,7 @@ def methods(verdict: Document, registration: Document, versions: Document) -> st
     screen = (
         f"Experts that alone added over {controls['critical_nats']:g} nat on every axis were kept out of "
         "chosen families and "
-        f"random sets ({listed(registration['critical']) or 'none was found'})."
+        f"random sets ({in_words(registration['critical']) or 'none was found'})."
     )
     sentences = [
         f"We audited {model['name']} ({model['weights'][:12]}; {precision(model)}; {len(layout['layers'])} MoE layers, "
