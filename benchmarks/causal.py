@@ -17,11 +17,12 @@ import transformers
 from scipy.stats import spearmanr
 
 import lesion
-from lesion.audit.families import find_families
+from lesion.core.attribution import Attribution
 from lesion.core.conditions import BASELINE, Condition
 from lesion.core.requests import Span
 from lesion.engines.hf.engine import TransformersEngine
 from lesion.engines.protocol import Job
+from lesion.tools.families import find_families
 
 GRANITE, LAYERS, EXPERTS, CRITICAL = "ibm-granite/granite-3.1-1b-a400m-instruct", 24, 32, 5 * 32 + 4
 LANGUAGES = ["en", "ar", "zh", "es"]
@@ -46,7 +47,7 @@ def cost(work):
 def estimate(corpora):
     items = texts(corpora / "ntrex" / "es.jsonl", 6, 50)
     engine = TransformersEngine(load(), items, 0)
-    fast, estimated = cost(lambda: engine.attribute(items, "mask", lambda _: None))
+    fast, estimated = cost(lambda: engine.attribute(items, Attribution(), lambda _: None))
     mass = engine.observe(items, lambda _: None).mass
     sample = sorted(
         int(index) for index in np.random.default_rng(0).permutation(LAYERS * EXPERTS)[:101] if index != CRITICAL

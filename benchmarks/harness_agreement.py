@@ -17,7 +17,7 @@ from lesion.metrics import prompts
 from lesion.metrics.cases import Recipe, make_case
 from lesion.routing.sites import find_routers
 from lesion.study.items import read_pool
-from lesion.study.schema import Source
+from lesion.study.source import Source
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 

@@ -14,11 +14,11 @@ from workload import write_study
 
 import lesion
 from lesion.audit.conclusion import conclude
-from lesion.audit.estimate import estimate
-from lesion.audit.families import find_families
 from lesion.audit.registration import register
 from lesion.engines.protocol import Options
 from lesion.store.folder import RunFolder
+from lesion.tools.dry_run import estimate
+from lesion.tools.families import find_families
 
 TINY = {"num_hidden_layers": 2, "hidden_size": 8, "moe_intermediate_size": 8, "head_dim": 8, "vocab_size": 256}
 TINY |= {"num_attention_heads": 1, "num_key_value_heads": 1, "num_experts": 16, "num_experts_per_tok": 2}

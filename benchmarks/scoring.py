@@ -14,9 +14,9 @@ from peer import best_peer, timed
 from shapes import LENGTHS, SHAPES, random_items, random_masks, random_model
 
 import lesion
-from lesion.audit.estimate import matrix_rate
 from lesion.engines.hf.memory import footprint
 from lesion.routing.sites import find_routers
+from lesion.tools.dry_run import matrix_rate
 
 
 def skew(routers):

@@ -17,7 +17,7 @@ from lesion.core.conditions import Condition
 from lesion.core.requests import Span
 from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.hf.engine import TransformersEngine
-from lesion.engines.hf.streaming import StreamedModel
+from lesion.engines.hf.streaming.model import StreamedModel
 from lesion.engines.protocol import Job
 
 CAP, TOKENS, CONDITIONS = 32 * 10**9, 250_000, 14

@@ -16,15 +16,16 @@ settings.load_profile("quick")
 @pytest.fixture(scope="session")
 def shared():
     """Other people's data (the paper's files, public corpora), which the repository does not hold."""
-    if "LESION_SHARED" not in os.environ:
-        pytest.skip("LESION_SHARED does not name the folder of reference data")
-    return Path(os.environ["LESION_SHARED"])
+    folder = Path(os.environ.get("LESION_SHARED") or Path(__file__).parents[2] / "shared")
+    if not (folder / "corpora").is_dir():
+        pytest.skip("there is no reference data in ../shared, and LESION_SHARED names none")
+    return folder
 
 
 @pytest.fixture(scope="session")
 def planted(tmp_path_factory):
     """A folder with the planted model and its corpora, and the answer."""
-    from lesion.controls.planted import Plan, write
+    from lesion.planted.model import Plan, write
 
     folder = tmp_path_factory.mktemp("planted")
     return folder, write(folder, Plan(critical=True), seed=0)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import lesion
-from lesion.controls.planted import AXES
+from lesion.planted.model import AXES
 
 ALPHABETS = {"en": "abcdefgh ", "el": "αβγδεζηθ ", "num": "0123456789+"}
 TOML = """

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import lesion
 from lesion.cli import app
-from lesion.metrics.sampling import draw_samples, read_pools
+from lesion.items.sampling import draw_samples, read_pools
 from lesion.study.presets import PRESETS
 
 

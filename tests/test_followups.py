@@ -8,10 +8,11 @@ from scipy.stats import spearmanr
 from studies import planted_study
 
 import lesion
-from lesion.audit.families import export_families, find_families
-from lesion.controls.planted import MODULE_LAYERS, MODULE_SIZE, Plan, write
+from lesion.core.attribution import Attribution
 from lesion.core.experts import pairs
 from lesion.engines.hf.engine import TransformersEngine
+from lesion.planted.model import MODULE_LAYERS, MODULE_SIZE, Plan, write
+from lesion.tools.families import export_families, find_families
 
 QUICK = {"family": "alpha", "items": 16, "draws": 4, "progress": False}
 
@@ -40,7 +41,7 @@ def test_the_estimate_follows_real_ablations(name, operator):
     model, items = tiny(name), random_items(20, 9)
     for key, weight in model.state_dict().items():
         weight.mul_(0.05 if "experts.down_proj" in key else 1)
-    estimated = TransformersEngine(model, items, 0).attribute(items, operator, lambda _: None)[:, -1]
+    estimated = TransformersEngine(model, items, 0).attribute(items, Attribution(operator), lambda _: None)[:, -1]
     baseline, *real = lesion.nll(model, items, [{}, *({3: [expert]} for expert in range(12))], operator=operator)
     assert spearmanr(estimated.T.ravel(), (real - baseline).ravel()).statistic > 0.9
 

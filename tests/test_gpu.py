@@ -8,6 +8,7 @@ import torch
 from architectures import candidates, random_items, save_tiny, tiny
 
 import lesion
+from lesion.core.attribution import Attribution
 from lesion.core.conditions import BASELINE, Condition
 from lesion.core.requests import Span
 from lesion.engines.checkpoint import Checkpoint
@@ -15,7 +16,7 @@ from lesion.engines.hf import engine as engine_module
 from lesion.engines.hf.batch import Batch
 from lesion.engines.hf.engine import TransformersEngine
 from lesion.engines.hf.memory import Footprint
-from lesion.engines.hf.streaming import StreamedModel
+from lesion.engines.hf.streaming.model import StreamedModel
 from lesion.engines.protocol import Job
 from lesion.routing.edits import compile_edits
 
@@ -75,6 +76,6 @@ def test_the_atlas_and_the_causal_estimate_match_the_processors():
     engines = [TransformersEngine(each, ITEMS, 1) for each in (model, tiny("granitemoe").cuda().half())]
     for measure in (
         lambda e: e.observe(ITEMS, lambda _: None).saliency,
-        lambda e: e.attribute(ITEMS, "mask", lambda _: None),
+        lambda e: e.attribute(ITEMS, Attribution(), lambda _: None),
     ):
         assert np.corrcoef([measure(engine).ravel() for engine in engines])[0, 1] > 0.9

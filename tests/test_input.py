@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from studies import TOML, text_study, write_rows
 
 import lesion
-from lesion.metrics.sampling import draw_samples, read_pools
+from lesion.items.sampling import draw_samples, read_pools
 from lesion.study.items import read_pool
-from lesion.study.schema import Source
+from lesion.study.source import Source
 
 TEXTS = ["NA", "null", "    indented = 1\n\treturn", 'a, b; "c"', "مرحبا", "007", "one\u2028line"]
 
@@ -117,9 +117,9 @@ def test_nothing_is_lost_silently_and_the_atlas_shares_no_item(tmp_path):
     drawn = samples(path)
     atlas, test = (drawn[name, "en"] for name in ("atlas", "first"))
     assert not {case.item.text for case in atlas.cases} & {case.item.text for case in test.cases}
-    assert test.summary["left_out"] == {"empty": 2, "repeated": 1, "too_short": 1, "in_atlas": 8}
-    assert test.summary["items"] == 13
-    assert test.summary["cut"] == sum(len(case.item.text) > 24 for case in test.cases) > 0
+    assert test.summary.left_out == {"empty": 2, "repeated": 1, "too_short": 1, "in_atlas": 8}
+    assert test.summary.items == 13
+    assert test.summary.cut == sum(len(case.item.text) > 24 for case in test.cases) > 0
 
 
 def test_sampling_follows_the_seed_and_pairs_up_parallel_items(tmp_path):

@@ -10,8 +10,8 @@ from transformers.models.cohere2_moe import modeling_cohere2_moe as cohere
 from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen
 from transformers.models.qwen3_next import modeling_qwen3_next as qwen_next
 
-from lesion.engines.hf import cpu
-from lesion.engines.hf.fusion import Fusion, norm_form, rotary_form
+from lesion.engines.hf.fast import cpu
+from lesion.engines.hf.fast.fusion import Fusion, norm_form, rotary_form
 from lesion.routing.sites import find_routers
 
 pytest.importorskip("triton")

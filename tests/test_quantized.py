@@ -8,9 +8,9 @@ from studies import TOML, scores_of, text_study
 from test_run import run
 
 import lesion
-from lesion.audit.check import check_model
 from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.protocol import Options
+from lesion.tools.check import check_model
 
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 

@@ -11,8 +11,8 @@ from studies import write_rows
 from test_run import run
 
 import lesion
-from lesion.audit.families import export_families, find_families
 from lesion.report.terminal import show_verdict
+from lesion.tools.families import export_families, find_families
 
 AXES = ["<script>x</script>", "=1+1", "$a_b$ & 50%", "../up", "العربية", "中文", "[red]\x1b[2J"]
 

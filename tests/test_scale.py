@@ -13,11 +13,11 @@ from studies import TOML, scores_of, text_study
 from test_run import run, wait_for_scores
 
 import lesion
-from lesion.audit.check import check_model
 from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.hf import memory
-from lesion.engines.hf.streaming import StreamedModel
+from lesion.engines.hf.streaming.model import StreamedModel
 from lesion.engines.protocol import Options
+from lesion.tools.check import check_model
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ import lesion
 from lesion.core.batching import batches
 from lesion.core.conditions import BASELINE, Condition
 from lesion.core.requests import Prompt, Span
-from lesion.engines.hf import cpu
 from lesion.engines.hf.engine import TransformersEngine
+from lesion.engines.hf.fast import cpu
 from lesion.engines.hf.runner import Runner
 from lesion.engines.protocol import Job
 from lesion.metrics.tokens import encode

@@ -12,11 +12,11 @@ from lesion.analysis.effects import AxisScores
 from lesion.analysis.intervals import Bootstrap, Interval
 from lesion.analysis.judge import Judge
 from lesion.analysis.separation import separation
-from lesion.audit.calibration import coverage, planted_rates
-from lesion.audit.families import find_families
 from lesion.core.experts import Layout, pairs
 from lesion.core.progress import Progress
 from lesion.study.schema import Rules
+from lesion.tools.calibration import coverage, planted_rates
+from lesion.tools.families import find_families
 
 SAMPLES = st.lists(st.floats(-50, 50).map(lambda value: round(value, 3)), min_size=8, max_size=40)
 NULLS = [f"random:{draw}" for draw in range(10)]

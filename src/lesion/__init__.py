@@ -7,10 +7,10 @@ from lesion.core.errors import LesionError, RunError
 
 if TYPE_CHECKING:
     from lesion.api import Audit, compare, load, run
-    from lesion.audit.nll import nll
     from lesion.metrics.registry import add_metric
     from lesion.routing.contexts import inject, mask, record
     from lesion.study.schema import Study
+    from lesion.tools.nll import nll
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,7 +32,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(["Audit", "compare", "load", "run"], "lesion.api"),
     **dict.fromkeys(["inject", "mask", "record"], "lesion.routing.contexts"),
-    "nll": "lesion.audit.nll",
+    "nll": "lesion.tools.nll",
     "add_metric": "lesion.metrics.registry",
     "Study": "lesion.study.schema",
 }

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from lesion.audit import followups
-from lesion.audit.comparison import compare_runs
 from lesion.audit.conclusion import conclude
 from lesion.audit.evaluation import Experiment, evaluate
 from lesion.audit.followups import Subject
@@ -20,7 +19,7 @@ from lesion.core.errors import LesionError
 from lesion.core.experts import ExpertSet, from_json
 from lesion.core.progress import Progress
 from lesion.engines.protocol import Options
-from lesion.metrics.sampling import read_pools
+from lesion.items.sampling import read_pools
 from lesion.report import tables
 from lesion.report.progress import ShownProgress
 from lesion.report.results import Results
@@ -28,6 +27,7 @@ from lesion.store.files import read_document, write_document, write_text
 from lesion.store.folder import RunFolder
 from lesion.store.scores import SCHEMA
 from lesion.study.schema import Study
+from lesion.tools.comparison import compare_runs
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

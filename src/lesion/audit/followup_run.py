@@ -20,7 +20,7 @@ from lesion.engines.protocol import Options
 from lesion.metrics.tokens import prompt_tokens
 from lesion.store.files import read_document, write_document
 from lesion.store.folder import RunFolder
-from lesion.study.schema import ATLAS
+from lesion.study.section import ATLAS
 
 MASS_ITEMS, OPENING_TOKENS, SAMPLE_TOKENS, MOST_SAMPLES = 8, 12, 32, 6
 

@@ -15,7 +15,8 @@ from lesion.core.conditions import Condition, Operator
 from lesion.core.errors import LesionError, suggest
 from lesion.core.experts import ExpertSet, Layout, from_json, spans
 from lesion.store.folder import RunFolder
-from lesion.study.schema import FEWEST_ITEMS, Study
+from lesion.study.schema import Study
+from lesion.study.section import FEWEST_ITEMS
 
 CORE_SIXTEENTHS = (1, 2, 3, 4)
 

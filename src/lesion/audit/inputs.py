@@ -12,12 +12,13 @@ from lesion.core.errors import LesionError
 from lesion.core.experts import ExpertSet
 from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.choice import Needs
-from lesion.metrics.sampling import Pools, draw_samples
+from lesion.items.sampling import Pools, draw_samples
 from lesion.store.differences import name_differences
 from lesion.store.files import read_document, write_document
 from lesion.store.folder import RunFolder
 from lesion.study.given import given_families
-from lesion.study.schema import ATLAS, Study
+from lesion.study.schema import Study
+from lesion.study.section import ATLAS
 
 PLACES: dict[str, Any] = {
     "model": True,
@@ -83,7 +84,7 @@ def prepare(study: Study, folder: RunFolder, pools: Pools, checkpoint: Checkpoin
         )
     summaries: dict[str, dict[str, Any]] = {}
     for (name, axis), sample in samples.items():
-        summaries.setdefault(name, {})[axis] = sample.summary
+        summaries.setdefault(name, {})[axis] = sample.summary.model_dump()
     return Inputs(study, folder, cases, summaries, given)
 
 

@@ -17,7 +17,7 @@ from lesion.core.conditions import BASELINE
 from lesion.core.progress import Progress
 from lesion.core.text import counted
 from lesion.engines.protocol import Options
-from lesion.metrics.sampling import Pools
+from lesion.items.sampling import Pools
 from lesion.store.files import write_document
 from lesion.store.folder import RunFolder
 from lesion.study.schema import Study

@@ -10,13 +10,14 @@ from lesion.audit.bench import Bench
 from lesion.audit.inputs import Inputs
 from lesion.audit.stored import load_atlas
 from lesion.audit.sweep import Block, sweep
+from lesion.core.attribution import Attribution
 from lesion.core.conditions import BASELINE, Condition
 from lesion.core.experts import ExpertSet, from_pairs, pairs
 from lesion.core.hashing import generator
 from lesion.core.requests import Floats
 from lesion.metrics.cases import Case
 from lesion.store.folder import write_arrays
-from lesion.study.schema import ATLAS
+from lesion.study.section import ATLAS
 
 SCREEN_ITEMS = 8
 Expert = tuple[int, int]
@@ -86,7 +87,8 @@ def map_causes(bench: Bench, inputs: Inputs, critical: ExpertSet) -> dict[str, A
             texts, engine = inputs.atlas_texts(), bench.engine
             with bench.progress.stage("Causal atlas", sum(map(len, texts))) as advance:
                 write_arrays(
-                    folder.causal, {"effect": engine.attribute(texts, study.operator, advance).astype(np.float32)}
+                    folder.causal,
+                    {"effect": engine.attribute(texts, Attribution(study.operator), advance).astype(np.float32)},
                 )
 
     bench.team.lead(estimate)

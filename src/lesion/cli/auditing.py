@@ -81,10 +81,10 @@ def check(
     as_json: shared.Json = False,
 ) -> None:
     """Is this model supported, and is its masking exact?"""
-    from lesion.audit.check import check_model
     from lesion.engines.checkpoint import Checkpoint
     from lesion.engines.protocol import Options
     from lesion.report.terminal import show_check
+    from lesion.tools.check import check_model
 
     result = check_model(Checkpoint(model, revision, None, remote_code), Options.of(memory, device=device))
     answer(result, as_json, show_check)
@@ -122,9 +122,9 @@ def _plan(path: Path, as_json: bool, **how: Any) -> None:
     from lesion.study.schema import Study
 
     study = Study.from_file(path)
-    from lesion.audit.estimate import estimate
     from lesion.engines.protocol import Options
     from lesion.report.terminal import show_estimate
+    from lesion.tools.dry_run import estimate
 
     answer(estimate(study, Options.of(**how)), as_json, show_estimate)
 
@@ -147,8 +147,8 @@ def calibrate(
     seeds: Annotated[int, Option(min=1, help="Planted models of each kind.")] = 10, as_json: shared.Json = False
 ) -> None:
     """Measure the detector's error rates on models with a planted answer."""
-    from lesion.audit import calibration
     from lesion.report.progress import ShownProgress
     from lesion.report.terminal import show_rates
+    from lesion.tools import calibration
 
     answer(calibration.calibrate(range(seeds), ShownProgress()), as_json, show_rates)

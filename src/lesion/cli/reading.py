@@ -21,8 +21,8 @@ def families(
     as_json: shared.Json = False,
 ) -> None:
     """Choose families from a stored atlas."""
-    from lesion.audit.families import export_families, find_families
     from lesion.report.terminal import show_families
+    from lesion.tools.families import export_families, find_families
 
     found = find_families(atlas, method, scope, size, numbers(exclude, "--exclude"), numbers(layers, "--layers"))
     found["exported"] = [str(path) for path in export_families(found, export)] if export else []

@@ -2,6 +2,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Protocol
 
+from lesion.core.attribution import Attribution
 from lesion.core.conditions import BASELINE, Condition
 from lesion.core.errors import LesionError, suggest
 from lesion.core.requests import Completion, Floats, Prompt, Span, Traffic
@@ -70,7 +71,7 @@ class Engine(Protocol):
         """[condition][prompt]."""
         ...
 
-    def attribute(self, texts: Sequence[Sequence[int]], operator: str, advance: Advance) -> Floats:
+    def attribute(self, texts: Sequence[Sequence[int]], asked: Attribution, advance: Advance) -> Floats:
         """[text, layer, expert]: the estimated rise in NLL from ablating each expert alone."""
         ...
 

@@ -10,8 +10,8 @@ from lesion.core.requests import Prompt, Span
 from lesion.metrics import prompts
 from lesion.metrics.registry import Likelihood, find_metric
 from lesion.metrics.tokens import encode, prompt_tokens
+from lesion.study.corpus import Corpus, Pass
 from lesion.study.formats import Item
-from lesion.study.schema import Corpus, Pass
 
 DEFAULT_MAX_TOKENS = 256
 

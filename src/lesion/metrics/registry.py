@@ -16,6 +16,7 @@ class Likelihood:
 
     parts: Callable[[Item], tuple[str, str]]
     needs: str = "text"
+    code_hash: str | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Accuracy:
     grade: Callable[[Item, str], Grade]
     needs: str = "text"
     max_new_tokens: int = 512
+    code_hash: str | None = None
 
 
 METRICS: dict[str, Likelihood | Accuracy] = {

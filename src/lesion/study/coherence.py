@@ -4,7 +4,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from lesion.core.errors import LesionError, suggest
-from lesion.study.schema import ATLAS, EVERY, MOST_AXES
+from lesion.study.section import ATLAS, EVERY, MOST_AXES
 
 if TYPE_CHECKING:
     from lesion.study.schema import Study

@@ -9,7 +9,9 @@ from lesion.core.errors import LesionError, first_line, suggest
 from lesion.core.hashing import digest, seed_for
 from lesion.study.formats import FORMATS, Item, format_of
 from lesion.study.readers import Row, column_name, read_file, read_hub
-from lesion.study.schema import FEWEST_ITEMS, Source, Study
+from lesion.study.schema import Study
+from lesion.study.section import FEWEST_ITEMS
+from lesion.study.source import Source
 
 ID_COLUMNS = ("id", "task_id", "unique_id", "question_id")
 GROUP_COLUMNS = ("group", "title", "link", "article", "flores_passage", "context")

@@ -11,7 +11,7 @@ from typing import Any
 
 from lesion.core.errors import LesionError, first_line
 from lesion.study.files import read_text, require_file
-from lesion.study.schema import Source
+from lesion.study.source import Source
 
 LARGEST_FILE = 10**9
 TITLE_ROWS = 20

@@ -5,31 +5,19 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError
 
-from lesion.core.errors import LesionError, first_line, suggest
-from lesion.core.languages import flores_code
+from lesion.core.errors import LesionError, first_line
+from lesion.study.corpus import Corpus, Pass
 from lesion.study.files import read_text
+from lesion.study.section import ATLAS, EVERY, Draws, Name, Section, Whole
 
-EVERY = "*"
-ATLAS = "atlas"
-FEWEST_ITEMS, MOST_ITEMS, MOST_AXES = 8, 100_000, 256
 LARGEST_STUDY_FILE = 16 * 2**20
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 Method = Literal["contrast", "lift", "causal", "risk_difference", "reap"]
 Scope = Literal["layer", "tied"]
-
-
-def _for_every_axis(given: Any) -> Any:
-    return given if isinstance(given, dict) else {EVERY: given}
-
-
-def _sources(given: Any) -> Any:
-    is_table = isinstance(given, dict) and not {"path", "hub"} & set(given)
-    table = given if is_table else {EVERY: given}
-    return {axis: {"path": os.fspath(each)} if isinstance(each, str | Path) else each for axis, each in table.items()}
 
 
 def _plain(given: Any) -> Any:
@@ -37,85 +25,6 @@ def _plain(given: Any) -> Any:
     return json.loads(
         json.dumps(given, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
     )
-
-
-Value = TypeVar("Value")
-PerAxis = Annotated[dict[str, Value], BeforeValidator(_for_every_axis)]
-Name = Annotated[str, Field(min_length=1, max_length=100)]
-Whole = Annotated[int, Field(strict=True, ge=0, lt=2**63)]
-Count = Annotated[int, Field(strict=True, ge=FEWEST_ITEMS, le=MOST_ITEMS)]
-Tokens = Annotated[int, Field(strict=True, ge=2, le=2**20)]
-Draws = Annotated[int, Field(strict=True, ge=2, le=1000)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, given: Any) -> Any:
-        for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}")
-        return given
-
-
-class Source(Section):
-    path: str | None = None
-    hub: str | None = None
-    config: str | None = None
-    split: str = "test"
-    revision: str | None = None
-    scan: Annotated[int, Field(ge=FEWEST_ITEMS, le=10**7)] = 20_000
-    text: str | None = None
-    prompt: str | None = None
-    completion: str | None = None
-    answer: str | None = None
-    id: str | None = None
-    group: str | Literal[False] | None = None
-
-    @model_validator(mode="after")
-    def _one_place(self) -> Self:
-        if (self.path is None) == (self.hub is None):
-            raise ValueError("give either `path` or `hub`")
-        return self
-
-    @property
-    def label(self) -> str:
-        return self.path or " ".join(filter(None, [self.hub, self.config, self.split]))
-
-    def for_axis(self, axis: str) -> "Source":
-        filled = {}
-        for key in ("path", "hub", "config", "text"):
-            if pattern := getattr(self, key):
-                if "{flores}" in pattern and not flores_code(axis):
-                    raise LesionError(f"{axis!r} has no FLORES code that lesion knows. Name the axis like swh_Latn.")
-                filled[key] = pattern.replace("{axis}", axis).replace("{flores}", flores_code(axis) or "")
-        return self.model_copy(update=filled)
-
-
-class Corpus(Section):
-    data: Annotated[dict[Name, Source], BeforeValidator(_sources), Field(min_length=1)]
-    axes: list[Name] | None = None
-    items: PerAxis[Count] = {}
-    max_tokens: PerAxis[Tokens] = {}
-
-    def source(self, axis: str) -> Source:
-        return self.data.get(axis, self.data.get(EVERY, Source(path=""))).for_axis(axis)
-
-    def setting(self, key: str, axis: str, default: Any = None) -> Any:
-        table = getattr(self, key)
-        return table.get(axis, table.get(EVERY, default))
-
-
-class Pass(Corpus):
-    metric: PerAxis[str] = {}
-    chat: PerAxis[bool] = {}
-    shots: PerAxis[Annotated[int, Field(ge=0, le=64)]] = {}
-    generate: PerAxis[bool] = {}
-    max_new_tokens: PerAxis[Annotated[int, Field(ge=1, le=2**17)]] = {}
-    temperature: PerAxis[Annotated[float, Field(ge=0, le=10)]] = {}
-    stop: PerAxis[list[Annotated[str, Field(min_length=1)]]] = {}
 
 
 class Families(Section):

@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lesion.core.attribution import Attribution
 from lesion.core.batching import batches
 from lesion.core.errors import LesionError
 from lesion.core.requests import Floats, Span
@@ -48,7 +49,9 @@ def require_support(routers: Routers) -> None:
         )
 
 
-def attribute(runner: Runner, texts: Sequence[Sequence[int]], operator: str, room: int, advance: Advance) -> Floats:
+def attribute(
+    runner: Runner, texts: Sequence[Sequence[int]], asked: Attribution, room: int, advance: Advance
+) -> Floats:
     layout = runner.routers.layout
     kept_per_token = 2 * len(runner.routers.layers) * footprint(runner.model, runner.routers).work_per_token
     budget = max(1, min(MOST_TOKENS[runner.device.type], room // kept_per_token))
@@ -63,7 +66,7 @@ def attribute(runner: Runner, texts: Sequence[Sequence[int]], operator: str, roo
         )
         for group in batches([len(text) for text in texts], budget, padded=True):
             batch = Batch([Span(tuple(texts[index])) for index in group], False, runner.device)
-            effects[group] = _batch_effects(runner, batch, operator)[batch.row_of]
+            effects[group] = _batch_effects(runner, batch, asked.operator)[batch.row_of]
             advance(len(batch.real))
     return effects
 

@@ -12,16 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lesion.core.attribution import Attribution
 from lesion.core.batching import batches
 from lesion.core.conditions import BASELINE, Condition
 from lesion.core.errors import RunError
 from lesion.core.requests import Completion, Floats, Prompt, Span, Traffic
-from lesion.engines.hf import attribution, cpu, generation
+from lesion.engines.hf import attribution, generation
 from lesion.engines.hf.batch import Batch
+from lesion.engines.hf.fast import cpu
 from lesion.engines.hf.memory import footprint, free_memory
 from lesion.engines.hf.runner import Path, Runner, Task
 from lesion.engines.hf.selftest import Findings, self_test
-from lesion.engines.hf.streaming import StreamedModel
+from lesion.engines.hf.streaming.model import StreamedModel
 from lesion.engines.protocol import Advance, Job, Setup
 from lesion.routing.outputs import output_sizes
 from lesion.routing.sites import Site, find_routers
@@ -102,8 +104,8 @@ class TransformersEngine:
             except torch.OutOfMemoryError as error:
                 raise _out_of_memory() from error
 
-    def attribute(self, texts: Sequence[Sequence[int]], operator: str, advance: Advance) -> Floats:
-        return attribution.attribute(self.runner, texts, operator, self.room, advance)
+    def attribute(self, texts: Sequence[Sequence[int]], asked: Attribution, advance: Advance) -> Floats:
+        return attribution.attribute(self.runner, texts, asked, self.room, advance)
 
     def close(self) -> None:
         if self.streamed:

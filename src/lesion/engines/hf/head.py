@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from lesion.core.errors import LesionError
-from lesion.engines.hf import cpu
-from lesion.engines.hf.fusion import is_stock
+from lesion.engines.hf.fast import cpu
+from lesion.engines.hf.fast.fusion import is_stock
 
 BLOCKS = {"cuda": (8192, 16384), "cpu": (2048, 2048)}
 """Rows and columns of logits alive at once."""

@@ -10,7 +10,7 @@ from lesion.core.errors import LesionError
 from lesion.core.sizes import show_bytes
 from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.hf.memory import Footprint, footprint, free_memory
-from lesion.engines.hf.streaming import StreamedModel
+from lesion.engines.hf.streaming.model import StreamedModel
 from lesion.engines.protocol import Options
 
 

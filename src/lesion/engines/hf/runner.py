@@ -18,9 +18,9 @@ from lesion.core.conditions import Condition
 from lesion.core.errors import RunError
 from lesion.core.requests import Floats, Ints
 from lesion.engines.hf.batch import Batch
-from lesion.engines.hf.fusion import Fusion
+from lesion.engines.hf.fast.fusion import Fusion
+from lesion.engines.hf.fast.packing import packed_attention_for
 from lesion.engines.hf.head import Finish, token_nll
-from lesion.engines.hf.packing import packed_attention_for
 from lesion.engines.hf.spill import Spill
 from lesion.engines.hf.stack import Call, Stack
 from lesion.engines.protocol import Advance

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from lesion.engines.hf.batch import Batch
-from lesion.engines.hf.packing import laid_out_as
+from lesion.engines.hf.fast.packing import laid_out_as
 from lesion.routing.sites import Routers
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lesion.core.attribution import Attribution
 from lesion.core.conditions import BASELINE, Condition
 from lesion.core.errors import LesionError, RunError, first_line
 from lesion.core.experts import spans
@@ -119,7 +120,7 @@ class VllmEngine:
             )
         return written
 
-    def attribute(self, texts: Sequence[Sequence[int]], operator: str, advance: Advance) -> Floats:
+    def attribute(self, texts: Sequence[Sequence[int]], asked: Attribution, advance: Advance) -> Floats:
         raise LesionError("vLLM takes no gradients.")
 
     def close(self) -> None:

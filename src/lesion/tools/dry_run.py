@@ -8,12 +8,13 @@ import torch
 
 from lesion.audit.inputs import check_families, open_checkpoint
 from lesion.core.errors import LesionError
-from lesion.engines.hf import cpu
+from lesion.engines.hf.fast import cpu
 from lesion.engines.hf.opening import place
 from lesion.engines.protocol import Options
+from lesion.items.sampling import draw_samples, read_pools, wanted_items
 from lesion.metrics.cases import Recipe
-from lesion.metrics.sampling import draw_samples, read_pools, wanted_items
-from lesion.study.schema import ATLAS, Study
+from lesion.study.schema import Study
+from lesion.study.section import ATLAS
 
 EFFICIENCY = 0.65
 """The share of the device's matrix rate that scoring reaches."""
@@ -37,7 +38,7 @@ def estimate(study: Study, options: Options) -> dict[str, Any]:
         for axis in study.axes_of(name):
             recipe, sample = Recipe.of(corpus, axis), samples.get((name, axis))
             items = len(sample.cases) if sample else wanted_items(study, name, axis)
-            tokens = sample.summary["tokens"] if sample else items * (recipe.max_tokens + recipe.max_new_tokens)
+            tokens = sample.summary.tokens if sample else items * (recipe.max_tokens + recipe.max_new_tokens)
             conditions = _conditions(study, name, axis, len(layout.layers) * layout.experts)
             row.update(
                 axes=1,

@@ -11,12 +11,12 @@ from scipy.stats import binomtest
 from lesion.analysis.intervals import Bootstrap
 from lesion.audit.run import run_audit
 from lesion.audit.team import Team
-from lesion.controls import planted
-from lesion.controls.simulation import SCENARIOS
 from lesion.core.hashing import generator
 from lesion.core.progress import Progress
 from lesion.engines.protocol import Options
-from lesion.metrics.sampling import read_pools
+from lesion.items.sampling import read_pools
+from lesion.planted import model as planted
+from lesion.planted.simulation import SCENARIOS
 from lesion.store.files import read_document
 from lesion.store.folder import RunFolder
 from lesion.study.schema import Rules, Study

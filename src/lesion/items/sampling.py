@@ -10,9 +10,12 @@ from lesion.core.text import counted
 from lesion.metrics import sandbox
 from lesion.metrics.cases import Case, Recipe, make_case
 from lesion.metrics.registry import find_metric, unit_of
+from lesion.records.sample import SampleSummary
 from lesion.study.formats import Item
 from lesion.study.items import Pool, read_pool, same_text
-from lesion.study.schema import ATLAS, FEWEST_ITEMS, Source, Study
+from lesion.study.schema import Study
+from lesion.study.section import ATLAS, FEWEST_ITEMS
+from lesion.study.source import Source
 
 DEFAULT_ITEMS = {True: 60, False: 120}
 """For the atlas, and for a pass."""
@@ -23,8 +26,7 @@ Pools = dict[tuple[str, str], Pool]
 @dataclass
 class Sample:
     cases: list[Case]
-    summary: dict[str, Any]
-    """What was drawn and what was left out, as it is registered."""
+    summary: SampleSummary
 
 
 def wanted_items(study: Study, name: str, axis: str) -> int:
@@ -133,17 +135,18 @@ def _draw(
             "or set `group = false` in the source if its items are independent."
         )
     is_choice = recipe.metric == "choice"
-    summary = {
-        "metric": recipe.metric + " (generated)" * (is_choice and recipe.generate),
-        "unit": unit_of(recipe.metric),
-        "chance": sum(1 / len(case.item.options) for case in drawn) / len(drawn) if is_choice else 0.0,
-        "corpus": pool.corpus,
-        "asked": wanted,
-        "items": len(drawn),
-        "groups": groups,
-        "tokens": sum(case.length for case in drawn),
-        "cut": sum(case.cut for case in drawn),
-        "left_out": reasons,
-        "fingerprints": {case.item.id: case.fingerprint for case in drawn},
-    }
+    summary = SampleSummary(
+        metric=recipe.metric + " (generated)" * (is_choice and recipe.generate),
+        unit=unit_of(recipe.metric),
+        chance=sum(1 / len(case.item.options) for case in drawn) / len(drawn) if is_choice else 0.0,
+        corpus=pool.corpus,
+        asked=wanted,
+        items=len(drawn),
+        groups=groups,
+        tokens=sum(case.length for case in drawn),
+        cut=sum(case.cut for case in drawn),
+        left_out=reasons,
+        fingerprints={case.item.id: case.fingerprint for case in drawn},
+        metric_code=find_metric(recipe.metric).code_hash,
+    )
     return Sample(drawn, summary)

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from lesion.engines.checkpoint import Checkpoint
-from lesion.engines.hf.reader import LayerReader, Weights, assign
+from lesion.engines.hf.streaming.reader import LayerReader, Weights, assign
 from lesion.routing.sites import find_routers
 
 

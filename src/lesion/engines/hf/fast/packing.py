@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from lesion.engines.hf import cpu
 from lesion.engines.hf.batch import Packing
+from lesion.engines.hf.fast import cpu
 from lesion.engines.hf.patching import patched
 
 NAME = "lesion_packed"

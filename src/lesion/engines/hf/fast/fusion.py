@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lesion.engines.hf import cpu
+from lesion.engines.hf.fast import cpu
 from lesion.engines.hf.patching import patched
 from lesion.routing.sites import Routers
 

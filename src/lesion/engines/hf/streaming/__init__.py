@@ -1,0 +1,1 @@
+"""A model whose layers are read from its checkpoint one at a time."""

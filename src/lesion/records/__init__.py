@@ -1,0 +1,1 @@
+"""The typed documents of a run."""

@@ -1,0 +1,1 @@
+"""Whole commands beside the protocol."""
