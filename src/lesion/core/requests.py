@@ -25,12 +25,24 @@ class Span:
         return len(self.tokens) - self.start
 
 
-def span_means(token_nll: Floats, spans: Sequence[Span]) -> Floats:
-    """[condition, scored token] as [condition, span]."""
+class NotFiniteError(RunError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The model gave a score that is not finite, so the batch was not kept. In float16 that is an overflow: "
+            "use bfloat16 or float32. In those, a weight is NaN or infinite: fetch or save the checkpoint again."
+        )
+
+
+def span_means(token_nll: Floats, spans: Sequence[Span], skipped: Sequence[Sequence[int]] = ()) -> Floats:
+    """[condition, scored token] as [condition, span]. `skipped` gives, by span, scored tokens that do not count."""
     if not np.isfinite(token_nll).all():
-        raise RunError("The model gave a score that is not finite, so the batch was not kept. Use bfloat16 or float32.")
+        raise NotFiniteError
     lengths = np.array([span.scored for span in spans])
-    return np.add.reduceat(token_nll.astype(np.float64), np.cumsum(lengths) - lengths, axis=1) / lengths
+    starts, losses = np.cumsum(lengths) - lengths, token_nll.astype(np.float64)
+    for index, positions in enumerate(skipped):
+        losses[:, starts[index] + np.array(positions, int)] = 0
+        lengths[index] -= len(positions)
+    return np.add.reduceat(losses, starts, axis=1) / lengths
 
 
 @dataclass(frozen=True)
@@ -58,7 +70,14 @@ class Prompt:
 @dataclass(frozen=True)
 class Completion:
     text: str
+    """All that was written."""
     cut_off: bool
+    answer_start: int | None = 0
+    """Where the thinking ends in the text. None if it never did."""
+
+    @property
+    def answer(self) -> str | None:
+        return None if self.answer_start is None else self.text[self.answer_start :]
 
 
 @dataclass

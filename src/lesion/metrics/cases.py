@@ -56,6 +56,8 @@ class Case:
     prompt: Prompt | None = None
     pieces: list[str] = field(default_factory=list)
     cut: bool = False
+    skipped: list[int] = field(default_factory=list)
+    """Which of the span's scored tokens, numbered from 0, do not count: those between the assistant's turns."""
 
     @property
     def length(self) -> int:
@@ -72,7 +74,13 @@ class Case:
     def fingerprint(self) -> str:
         item = self.item
         described = (item.id, item.group, item.answer, item.tests, self.pieces, self.spans, self.prompt)
-        return hashlib.sha256(ascii(described).encode()).hexdigest()[:16]
+        if self.skipped:
+            return _short_hash((*described, self.skipped))
+        return _short_hash(described)
+
+
+def _short_hash(described: tuple[Any, ...]) -> str:
+    return hashlib.sha256(ascii(described).encode()).hexdigest()[:16]
 
 
 def make_case(
