@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import json
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,17 +20,21 @@ from transformers.utils.hub import get_checkpoint_shard_files
 
 from lesion.core.errors import LesionError, first_line
 from lesion.core.hashing import digest
+from lesion.engines.quiet import quiet
 from lesion.routing.sites import NOT_TEXT_MLP, Routers, find_routers
 
 WEIGHT_INDEX = "model.safetensors.index.json"
+HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+MOVED = "If the model has moved, name its new place with `model` in the study, or with --model."
 
 
 class Checkpoint:
     def __init__(self, name: str, revision: str = "main", dtype: str | None = None, remote_code: bool = False) -> None:
-        transformers.logging.set_verbosity_error()
         self.name, self.local = name, Path(name).is_dir()
         self.commit: str | None = None
         self.remote_code = remote_code
+        if not self.local and not HUB_ID.fullmatch(name):
+            raise LesionError(f"Cannot load model {name}: there is no such folder. {MOVED}")
         with self.explained():
             config_file = cached_file(name, "config.json", revision=revision)
             if config_file is None:
@@ -79,6 +84,25 @@ class Checkpoint:
     def context_length(self) -> int | None:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
+    @property
+    def vocabulary(self) -> int:
+        return len(self.outline.get_input_embeddings().weight)
+
+    @cached_property
+    def generation_config(self) -> Any:
+        with self.explained():
+            if self._file("generation_config.json"):
+                return transformers.GenerationConfig.from_pretrained(self.name, revision=self.commit)
+            stored = json.loads(Path(cached_file(self.name, "config.json", revision=self.commit)).read_bytes())
+            return transformers.GenerationConfig.from_model_config(stored)
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """The ids at which generation ends."""
+        declared = self.generation_config.eos_token_id
+        ids = [*(declared if isinstance(declared, list) else [declared]), self.tokenizer.eos_token_id]
+        return sorted({token for token in ids if token is not None})
+
     @cached_property
     def tokenizer(self) -> Any:
         with self.explained():
@@ -103,7 +127,6 @@ class Checkpoint:
 
     def load(self, device_map: Any) -> Any:
         self.weight_files()
-        transformers.logging.disable_progress_bar()
         with self.explained():
             model, loading = self._auto_class.from_pretrained(
                 self.name,
@@ -126,10 +149,9 @@ class Checkpoint:
 
     def weight_files(self) -> list[str]:
         with self.explained():
-            lookup = {"revision": self.commit, "_raise_exceptions_for_missing_entries": False}
-            if single := cached_file(self.name, "model.safetensors", **lookup):
+            if single := self._file("model.safetensors"):
                 return [single]
-            if index := cached_file(self.name, WEIGHT_INDEX, **lookup):
+            if index := self._file(WEIGHT_INDEX):
                 return list(get_checkpoint_shard_files(self.name, index, revision=self.commit)[0])
         raise LesionError(
             f"Found no safetensors weights for {self.name}, and lesion never loads pickle. Check the network, or "
@@ -152,6 +174,15 @@ class Checkpoint:
         with self.explained(), ThreadPoolExecutor() as pool:
             return digest(list(pool.map(file_hash, [Path(self.name, "config.json"), *map(Path, self.weight_files())])))
 
+    def _file(self, name: str) -> str | None:
+        return cached_file(
+            self.name,
+            name,
+            revision=self.commit,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+        )
+
     @property
     def _auto_class(self) -> Any:
         wrapped = type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -161,27 +192,30 @@ class Checkpoint:
     @contextmanager
     def explained(self) -> Iterator[None]:
         try:
-            yield
+            with quiet():
+                yield
         except (LesionError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # the libraries raise a dozen types for a wrong name or a damaged file
-            raise LesionError(f"Cannot load model {self.name}: {_advice(error)}") from error
+            raise LesionError(f"Cannot load model {self.name}: {_advice(self.name, error)}") from error
 
 
 def is_other_modality(key: str) -> bool:
     return any(found not in ("attention", "attn") for found in NOT_TEXT_MLP.findall(key))
 
 
-def _advice(error: BaseException) -> str:
+def _advice(name: str, error: BaseException) -> str:
     cause = error.__cause__ or error.__context__
     if isinstance(cause, hub_errors.GatedRepoError):
         return "it is gated. Accept its terms on its Hub page, then run `hf auth login`."
     if isinstance(cause, hub_errors.RevisionNotFoundError):
         return "the Hub has no such revision. Check `revision`."
     if isinstance(cause, hub_errors.RepositoryNotFoundError | hub_errors.HFValidationError):
-        return "it is neither a folder nor a model on the Hub. Check the name; a private model needs `hf auth login`."
+        if "/" not in name or Path(name).parent.is_dir():
+            return f"it is neither a folder nor a model on the Hub. {MOVED}"
+        return f"it is neither a folder nor a public model on the Hub. {MOVED} A private model needs HF_TOKEN."
     if isinstance(cause, hub_errors.LocalEntryNotFoundError):
-        return "it is not a folder, not in the cache, and the Hub did not serve it. Check the name and the network."
+        return f"it is not a folder, not in the cache, and the Hub did not serve it. Check the network. {MOVED}"
     if "trust_remote_code" in str(error):
         return "it needs its own code. If you trust that code, set `trust_remote_code = true` in the study file."
     return first_line(error)
