@@ -1,18 +1,18 @@
 """Draw a study's items: seeded, usable, and never shared between the atlas and a test."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
 from lesion.core.errors import LesionError
 from lesion.core.text import counted
+from lesion.items.roles import Roles, marks
 from lesion.metrics import sandbox
 from lesion.metrics.cases import Case, Recipe, make_case
 from lesion.metrics.registry import find_metric, unit_of
 from lesion.records.sample import SampleSummary
-from lesion.study.formats import Item
-from lesion.study.items import Pool, read_pool, same_text
+from lesion.study.items import Pool, read_pool
 from lesion.study.schema import Study
 from lesion.study.section import ATLAS, FEWEST_ITEMS
 from lesion.study.source import Source
@@ -80,41 +80,44 @@ def _place(name: str, axis: str) -> str:
 
 
 def draw_samples(
-    study: Study, pools: Pools, tokenizer: Any, context_length: int | None
+    study: Study,
+    pools: Pools,
+    tokenizer: Any,
+    context_length: int | None,
+    drawn: Mapping[tuple[str, str], list[Case]] | None = None,
+    avoid: Set[str] = frozenset(),
 ) -> dict[tuple[str, str], Sample]:
-    in_atlas: set[Any] = set()
+    """A sample for each pool. `drawn` stands in for pools that are not given; no test item has a mark in `avoid`."""
+    roles = Roles(avoid)
+    for (name, axis), cases in (drawn or {}).items():
+        if (name, axis) not in pools:
+            roles.assign(name, cases)
     samples = {}
-    for (name, axis), pool in pools.items():  # the atlas comes first
-        sample = samples[name, axis] = _draw(study, name, axis, pool, in_atlas, tokenizer, context_length or 2**62)
-        if name == ATLAS:
-            in_atlas |= {mark for case in sample.cases for mark in (*_marks(case.item), case.request)}
+    for name, axis in sorted(pools, key=lambda key: key[0] != ATLAS):  # the atlas has first choice
+        sample = _draw(study, name, axis, pools[name, axis], roles, tokenizer, context_length or 2**62)
+        roles.assign(name, sample.cases)
+        samples[name, axis] = sample
     return samples
 
 
-def _marks(item: Item) -> set[str]:
-    return {same_text(text) for text in (item.question, item.passage, item.text) if text}
-
-
-def _draw(
-    study: Study, name: str, axis: str, pool: Pool, in_atlas: set[Any], tokenizer: Any, context_length: int
-) -> Sample:
+def _draw(study: Study, name: str, axis: str, pool: Pool, roles: Roles, tokenizer: Any, context_length: int) -> Sample:
     recipe, wanted = Recipe.of(study.corpora[name], axis), wanted_items(study, name, axis)
     needs = find_metric(recipe.metric).needs
     ordered = pool.shuffled(study.seed, name == ATLAS)
     examples = [item for item in reversed(ordered) if getattr(item, needs)][: recipe.shots] if recipe.shots else []
-    shown = {mark for item in examples for mark in _marks(item)}
+    shown = {mark for item in examples for mark in marks(item)}
     left_out = Counter(empty=pool.empty, repeated=pool.repeated)
     cases: dict[Any, Case] = {}
     for item in ordered:
         if len(cases) == wanted:
             break
-        marks = _marks(item)
-        if marks & shown or not getattr(item, needs):
-            left_out["few_shot" if marks & shown else "empty"] += 1
+        is_example = bool(marks(item) & shown)
+        if is_example or not getattr(item, needs):
+            left_out["few_shot" if is_example else "empty"] += 1
             continue
         case = make_case(name, axis, recipe, item, examples, tokenizer, study.seed)
-        if name != ATLAS and (marks & in_atlas or case.request in in_atlas):
-            left_out["in_atlas"] += 1
+        if reason := roles.conflict(case):
+            left_out[reason] += 1
         elif any(span.scored < 1 for span in case.spans) or (case.pieces and not "".join(case.pieces)):
             left_out["too_short"] += 1
         elif max((len(span.tokens) for span in case.spans), default=case.length) > context_length:
@@ -148,5 +151,7 @@ def _draw(
         left_out=reasons,
         fingerprints={case.item.id: case.fingerprint for case in drawn},
         metric_code=find_metric(recipe.metric).code_hash,
+        read_as=pool.read_as,
+        commit=pool.commit,
     )
     return Sample(drawn, summary)

@@ -23,3 +23,7 @@ class SampleSummary(Record):
     """By item id, in the order of drawing."""
     metric_code: str | None = None
     """A hash of the functions given to `add_metric`."""
+    read_as: str = ""
+    """A sentence on how the source was read, and which of its columns were not used."""
+    commit: str | None = None
+    """Of a Hub data set."""

@@ -4,9 +4,15 @@ import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from string import ascii_uppercase
-from typing import Any
+from typing import Any, TypedDict
 
 Fields = dict[str, Any]
+
+
+class Turn(TypedDict):
+    role: str
+    """`system`, `user`, `assistant` or `tool`."""
+    content: str
 
 
 @dataclass
@@ -27,6 +33,10 @@ class Item:
     id: str = ""
     group: str = ""
     row: Fields = field(default_factory=dict)
+    messages: list[Turn] = field(default_factory=list)
+    """A conversation that ends with the assistant. `solution` is then its last turn, and `problem` all the others."""
+    parallel: list[str] = field(default_factory=list)
+    """Marks that it shares with its translations."""
 
     @property
     def question(self) -> str:

@@ -27,15 +27,13 @@ class Pool:
     repeated: int
     corpus: str
     """A hash of the contents: two passes use one corpus if they share it."""
+    read_as: str = ""
+    commit: str | None = None
 
     def shuffled(self, *purpose: Any) -> list[Item]:
         """Ordered by a hash of the id, so that parallel corpora give the same passages in every language."""
         salt = seed_for(*purpose)
         return sorted(self.items, key=lambda item: seed_for(salt, item.id))
-
-
-def same_text(text: str) -> str:
-    return " ".join(text.split()).casefold()
 
 
 def read_pool(study: Study, source: Source) -> Pool:

@@ -1,0 +1,34 @@
+"""A drawn item as the model will get it."""
+
+from typing import Any
+
+from lesion.metrics.cases import Case
+from lesion.records.base import Record
+
+
+class Part(Record):
+    text: str
+    scored: bool
+
+
+class Preview(Record):
+    item: str
+    parts: list[Part]
+    """In order. The options of a choice are one scored part, and a prompt to continue has none."""
+    generated: bool
+    cut: bool
+
+
+def preview(case: Case, tokenizer: Any) -> Preview:
+    """Decoded from the very tokens that are sent, special ones included."""
+
+    def part(tokens: tuple[int, ...], scored: bool) -> Part:
+        return Part(text=tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False), scored=scored)
+
+    if case.prompt:
+        parts = [part(case.prompt.tokens, False)]
+    else:
+        first = case.spans[0]
+        endings = [part(span.tokens[span.start :], True).text for span in case.spans]
+        parts = [part(first.tokens[: first.start], False), Part(text=" |".join(endings), scored=True)]
+    return Preview(item=case.item.id, parts=parts, generated=case.prompt is not None, cut=case.cut)
