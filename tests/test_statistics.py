@@ -6,14 +6,16 @@ import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lesion.analysis import families, nulls, rules
-from lesion.analysis.atlas import Atlas
+from lesion.analysis import rules
 from lesion.analysis.effects import AxisScores
 from lesion.analysis.intervals import Bootstrap, Interval
 from lesion.analysis.judge import Judge
 from lesion.analysis.separation import separation
 from lesion.core.experts import Layout, pairs
 from lesion.core.progress import Progress
+from lesion.families import nulls
+from lesion.families import selector as families
+from lesion.families.atlas import Atlas
 from lesion.study.schema import Rules
 from lesion.tools.calibration import coverage, planted_rates
 from lesion.tools.families import find_families

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from lesion.analysis.atlas import Atlas, top_half_jaccard
 from lesion.core.hashing import generator
 from lesion.core.languages import flores_code
 from lesion.core.requests import Floats
+from lesion.families.atlas import Atlas, top_half_jaccard
 
 RESAMPLES = 200
 

@@ -5,10 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lesion.analysis import atlas as routing
-from lesion.analysis import nulls, rules
-from lesion.analysis.atlas import Atlas
-from lesion.analysis.families import overlap
+from lesion.analysis import rules
 from lesion.analysis.judge import Judge
 from lesion.analysis.separation import separation
 from lesion.audit.design import LOAD_MATCHED, Comparison, comparisons, load_comparisons
@@ -17,6 +14,10 @@ from lesion.audit.registration import family_name
 from lesion.audit.stored import load_atlas
 from lesion.core.conditions import BASELINE
 from lesion.core.experts import from_json
+from lesion.families import atlas as routing
+from lesion.families import nulls
+from lesion.families.atlas import Atlas
+from lesion.families.selector import overlap
 from lesion.store.folder import RunFolder
 from lesion.study.schema import Study
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from lesion.analysis import families, nulls
-from lesion.analysis.atlas import Atlas
 from lesion.audit.evaluation import Experiment
 from lesion.audit.stored import load_atlas, selector_for
 from lesion.core.conditions import Condition, Operator
 from lesion.core.errors import LesionError, suggest
 from lesion.core.experts import ExpertSet, Layout, from_json, spans
+from lesion.families import nulls
+from lesion.families import selector as families
+from lesion.families.atlas import Atlas
 from lesion.store.folder import RunFolder
 from lesion.study.schema import Study
 from lesion.study.section import FEWEST_ITEMS

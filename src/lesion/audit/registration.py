@@ -3,11 +3,12 @@
 import hashlib
 from typing import Any
 
-from lesion.analysis import families, nulls
-from lesion.analysis.atlas import Atlas
 from lesion.audit.stored import load_atlas, selector_for
 from lesion.core.conditions import Condition
 from lesion.core.experts import ExpertSet, from_pairs, pairs
+from lesion.families import nulls
+from lesion.families import selector as families
+from lesion.families.atlas import Atlas
 from lesion.store.files import read_document
 from lesion.store.folder import RunFolder
 from lesion.study.schema import Study

@@ -8,10 +8,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from lesion.analysis.atlas import Atlas
-from lesion.analysis.families import Selector
 from lesion.core.experts import ExpertSet, Layout
 from lesion.core.requests import Prompt, Span
+from lesion.families.atlas import Atlas
+from lesion.families.selector import Selector
 from lesion.metrics.cases import Case
 from lesion.store.files import read_document, read_table, write_table
 from lesion.store.folder import RunFolder, read_arrays

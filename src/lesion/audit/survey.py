@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from lesion.analysis import screen
 from lesion.audit.bench import Bench
 from lesion.audit.inputs import Inputs
 from lesion.audit.stored import load_atlas
@@ -15,6 +14,7 @@ from lesion.core.conditions import BASELINE, Condition
 from lesion.core.experts import ExpertSet, from_pairs, pairs
 from lesion.core.hashing import generator
 from lesion.core.requests import Floats
+from lesion.families import screen
 from lesion.metrics.cases import Case
 from lesion.store.folder import write_arrays
 from lesion.study.section import ATLAS

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from lesion.analysis.atlas import top_half_jaccard
-from lesion.analysis.families import over_the_rest
 from lesion.core.experts import from_json
+from lesion.families.atlas import top_half_jaccard
+from lesion.families.selector import over_the_rest
 from lesion.report.drawing import BLUE, GREY, MARKS, ORANGE, errors, heatmap, label_points, panels, short, styled
 from lesion.report.followup_figures import followup_figure
 from lesion.report.results import Results

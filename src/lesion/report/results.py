@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from lesion.analysis.atlas import Atlas
+from lesion.families.atlas import Atlas
 from lesion.store.folder import RunFolder
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lesion.analysis.families import Selector
 from lesion.core.experts import Layout, in_words, spans
+from lesion.families.selector import Selector
 
 Document = Mapping[str, Any]
 HEADLINES = {

@@ -53,7 +53,7 @@ def _check_corpus(study: "Study", name: str, known: list[str]) -> None:
         if axis not in corpus.data and EVERY not in corpus.data:
             raise LesionError(f"{where} has no data for axis {axis!r}. Add its source, or take it out of `axes`.")
     for key, table in corpus:
-        for axis in table if isinstance(table, dict) and key != "data" else ():
+        for axis in table if isinstance(table, dict) and key not in ("data", "chat_options") else ():
             if axis != EVERY and axis not in axes:
                 raise LesionError(
                     f"{where} sets `{key}` for {axis!r}, which it does not measure. {suggest(axis, axes)}"

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lesion.analysis.families import jaccard
 from lesion.core.errors import LesionError
 from lesion.core.experts import from_json
+from lesion.families.selector import jaccard
 from lesion.store.files import read_document
 from lesion.store.folder import RunFolder
 

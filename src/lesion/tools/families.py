@@ -8,14 +8,14 @@ from typing import Any, get_args
 
 import numpy as np
 
-from lesion.analysis import families
-from lesion.analysis.atlas import Atlas, describe
 from lesion.analysis.separation import separation
 from lesion.audit.stored import layout_from, load_atlas, load_study, selector_for
 from lesion.core.errors import LesionError, first_line, suggest
 from lesion.core.experts import Layout, from_json
 from lesion.core.family_file import family_document, read_json
 from lesion.core.text import file_name
+from lesion.families import selector as families
+from lesion.families.atlas import Atlas, describe
 from lesion.store.files import write_document
 from lesion.store.folder import RunFolder
 from lesion.study.schema import Method, Scope

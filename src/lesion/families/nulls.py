@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from lesion.analysis.atlas import Atlas
-from lesion.analysis.families import Selector, fill
 from lesion.core.experts import ExpertSet, Layout
 from lesion.core.hashing import generator
+from lesion.families.atlas import Atlas
+from lesion.families.selector import Selector, fill
 
 LOAD_TOLERANCE = 0.1
 

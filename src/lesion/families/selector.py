@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from lesion.analysis.atlas import Atlas, by_pair, normalized, ranking
 from lesion.core.errors import LesionError
 from lesion.core.experts import ExpertSet, Layout, pairs
 from lesion.core.hashing import generator
 from lesion.core.requests import Floats
+from lesion.families.atlas import Atlas, by_pair, normalized, ranking
 
 NEEDS = {"contrast": "mass", "lift": "mass", "risk_difference": "counts", "reap": "saliency", "causal": "effect"}
 SPLITS = 5

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lesion.analysis.atlas import Atlas, ranking
+from lesion.families.atlas import Atlas, ranking
 
 LEAST_RATIO, MOST_CANDIDATES = 8.0, 32
 
