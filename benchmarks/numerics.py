@@ -9,7 +9,7 @@ from peer import peer_nll
 from shapes import random_items, random_model
 
 import lesion
-from lesion.engines.hf.head import Finish, token_nll
+from lesion.engines.hf.head import LogitTransform, token_nll
 
 
 def accuracy(shape, **overrides):
@@ -33,7 +33,7 @@ def loss_memory(tokens=8000, vocabulary=262_144, size=4096):
     for fused in (True, False):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        token_nll(head, Finish(1.0, None, vocabulary), hidden, targets, fused)
+        token_nll(head, LogitTransform(1.0, None, vocabulary), hidden, targets, fused, sliced=True)
         added = (torch.cuda.max_memory_allocated() - before) / 1e6
         print(
             f"loss of {tokens} tokens, {fused=}: {added:.0f} MB; "

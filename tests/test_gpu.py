@@ -50,8 +50,8 @@ def test_half_precision_on_the_gpu_is_near_fp32(name):
 def test_a_batch_never_waits_for_the_device():
     runner = TransformersEngine(tiny("qwen3_moe").cuda().bfloat16(), ITEMS, 1).runner
     batch, layout = Batch(SPANS, True, runner.device), runner.routers.layout
-    assert runner.path.packed and runner.path.fused
-    with runner.engaged(runner.path):
+    assert runner.mode.packed and runner.mode.fused
+    with runner.engaged():
         runner.steering.edits = compile_edits([Condition("", layout.resolve([1]))], layout, runner.device)
         torch.cuda.set_sync_debug_mode("error")
         try:

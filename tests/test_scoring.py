@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from architectures import byte_tokenizer, plain_nll, random_items, tiny
+from architectures import byte_tokenizer, plain_nll, random_items, save_tiny, tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,9 +14,11 @@ import lesion
 from lesion.core.batching import batches
 from lesion.core.conditions import BASELINE, Condition
 from lesion.core.requests import Prompt, Span
+from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.hf.engine import TransformersEngine
 from lesion.engines.hf.fast import cpu
 from lesion.engines.hf.runner import Runner
+from lesion.engines.hf.streaming.model import StreamedModel
 from lesion.engines.protocol import Job
 from lesion.metrics.tokens import encode
 
@@ -116,6 +118,28 @@ def test_logits_are_never_held_whole():
         score = lesion.nll(model, [item])[0, 0]
     assert largest.elements < 600 * 100_003 / 10
     assert score == pytest.approx(plain_nll(model, item), abs=1e-4)
+
+
+def test_the_processors_fast_path_slices_the_output_layer(monkeypatch):
+    model, item = tiny("granitemoe", vocab_size=5000, num_hidden_layers=1), random_items(9)[0]
+    engine, widths, linear = TransformersEngine(model, [item], 0), [], cpu.linear
+    assert engine.runner.mode.fused
+
+    def watched(rows, weight, bias=None):
+        widths.append(len(weight))
+        return linear(rows, weight, bias)
+
+    monkeypatch.setattr(cpu, "linear", watched)
+    scores = next(engine.score([Job([Span(tuple(item))], [BASELINE])], silently))
+    assert max(widths) == 2048 and scores.mean() == pytest.approx(plain_nll(model, item), abs=1e-5)
+
+
+def test_a_streamed_model_has_a_path_of_its_own(tmp_path):
+    model, items = save_tiny("granitemoe", tmp_path), random_items(9)
+    streamed = TransformersEngine(StreamedModel(Checkpoint(str(tmp_path)), torch.device("cpu")), items, 0)
+    streamed.close()
+    assert TransformersEngine(model, items, 0).setup.path == "transformers on cpu, packed, sorted experts"
+    assert streamed.setup.path == "transformers on cpu, packed, sorted experts, streamed"
 
 
 @pytest.mark.parametrize("name", ["granitemoe", "lfm2_moe", "olmoe"])

@@ -1,4 +1,7 @@
-"""Spans laid out as tensors: end to end in one row, or padded on the right."""
+"""Spans laid out as tensors: end to end in one row, or padded on the right.
+
+S spans, R distinct texts, T tokens (padding included), N scored tokens, H hidden size.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +19,7 @@ from lesion.core.requests import Ints, Span
 class Packing:
     lengths: list[int]
     first: Tensor
-    """For each token, where its own text begins."""
+    """[T]: for each token, where its own text begins."""
 
 
 class Batch:
@@ -24,17 +27,17 @@ class Batch:
         self.spans, self.device = spans, device
         # A last token predicts nothing, and answer options that differ only there share a row.
         rows: dict[tuple[int, ...], int] = {}
-        self.row_of = [rows.setdefault(span.tokens[:-1], len(rows)) for span in spans]
-        self.lengths = np.array([len(row) for row in rows])
+        self.row_of = [rows.setdefault(span.tokens[:-1], len(rows)) for span in spans]  # [S]
+        self.lengths = np.array([len(row) for row in rows])  # [R]
         widths = self.lengths if packed else np.full(len(rows), self.lengths.max())
-        self.offsets = np.cumsum(widths) - widths
+        self.offsets = np.cumsum(widths) - widths  # [R]
         self.shape = (1, int(widths.sum())) if packed else (len(rows), int(widths[0]))
-        self.real = _ranges(self.offsets, self.lengths)
+        self.real = _ranges(self.offsets, self.lengths)  # the places among T that are not padding
 
         ids, owners = np.zeros(widths.sum(), np.int64), np.full(widths.sum(), len(rows))
         ids[self.real] = np.fromiter(chain.from_iterable(rows), np.int64, len(self.real))
         owners[self.real] = np.repeat(np.arange(len(rows)), self.lengths)
-        self.owners = self._tensor(owners)
+        self.owners = self._tensor(owners)  # [T]: each token's text, or R for padding
         self.inputs: dict[str, Any] = {"input_ids": self._tensor(ids).view(self.shape), "use_cache": False}
         self.packing: Packing | None = None
         if packed:
@@ -44,12 +47,12 @@ class Batch:
             # Given a mask, transformers does not search the positions for text boundaries, which waits for the device.
             self.inputs["attention_mask"] = torch.ones(self.shape, dtype=torch.bool, device=device)
 
-        self.scored = np.array([span.scored for span in spans])
+        self.scored = np.array([span.scored for span in spans])  # [S]
         starts = self.offsets[self.row_of] + [span.start - 1 for span in spans]
         positions = _ranges(starts, self.scored)
         targets = ids[np.minimum(positions + 1, len(ids) - 1)]
         targets[np.cumsum(self.scored) - 1] = [span.tokens[-1] for span in spans]
-        self.positions, self.targets = self._tensor(positions), self._tensor(targets)
+        self.positions, self.targets = self._tensor(positions), self._tensor(targets)  # [N], [N]
 
     @property
     def tokens(self) -> int:
@@ -61,7 +64,7 @@ class Batch:
         smaller = Batch([self.spans[index] for index in kept], self.packing is not None, self.device)
         sources = np.zeros(smaller.tokens, np.int64)
         sources[smaller.real] = _ranges(self.offsets[sorted(rows)], smaller.lengths)
-        moved = hidden.flatten(0, 1)[self._tensor(sources)].unflatten(0, smaller.shape)
+        moved = hidden.flatten(0, 1)[self._tensor(sources)].unflatten(0, smaller.shape)  # [*shape, H]
         return smaller, moved, _ranges((np.cumsum(self.scored) - self.scored)[kept], smaller.scored)
 
     def _tensor(self, array: Ints) -> Tensor:

@@ -2,12 +2,15 @@
 
 Conditions that have agreed so far share one hidden state. The same order lets a model that does not fit load each
 layer once for all its batches.
+
+C conditions, B rows of W tokens (one row when packed), N scored tokens, H hidden size.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,7 +23,8 @@ from lesion.core.requests import Floats, Ints
 from lesion.engines.hf.batch import Batch
 from lesion.engines.hf.fast.fusion import Fusion
 from lesion.engines.hf.fast.packing import packed_attention_for
-from lesion.engines.hf.head import Finish, token_nll
+from lesion.engines.hf.head import can_slice, token_nll
+from lesion.engines.hf.plan import ExecutionMode, Plan
 from lesion.engines.hf.spill import Spill
 from lesion.engines.hf.stack import Call, Stack
 from lesion.engines.protocol import Advance
@@ -32,11 +36,7 @@ Hold = Callable[[int], AbstractContextManager[Any]]
 """Keeps one layer's weights on the device."""
 
 
-@dataclass(frozen=True)
-class Path:
-    packed: bool = False
-    fused: bool = False
-    layerwise: bool = False
+Path = ExecutionMode
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Task:
     """Keep hidden states in host memory between layers."""
     edits: list[Edits] = field(default_factory=list)
     parking: Future[Tensor] | None = None
-    """Where they are kept: [condition, *batch shape, hidden size]."""
+    """Where they are kept: [C, B, W, H]."""
 
 
 @dataclass
@@ -58,32 +58,38 @@ class State:
     """The conditions that share it."""
     batch: Batch
     hidden: Tensor
+    """[B, W, H]"""
     calls: list[Call]
     columns: Ints | slice = field(default_factory=lambda: slice(None))
+    """Which of the task's N scores this batch gives."""
 
 
 class Runner:
-    def __init__(self, model: Any, routers: Routers, hold: Hold | None = None) -> None:
+    def __init__(
+        self, model: Any, routers: Routers, plan: Plan, hold: Hold | None = None, running: Sequence[int] | None = None
+    ) -> None:
+        """`running` is for the self-test of a streamed model, which runs only some layers."""
         self.model, self.routers = model, routers
-        embedding = model.get_input_embeddings().weight
-        self.device: torch.device = torch.device("cpu") if embedding.is_meta else embedding.device
-        self.dtype: torch.dtype = embedding.dtype
+        self.mode, self.transform = plan.mode, plan.transform
+        self.path, self.finish = plan.mode, plan.transform
+        self.device, self.dtype = device_of(model), model.get_input_embeddings().weight.dtype
         self.hold: Hold = hold or (lambda _: nullcontext())
+        self.running = running or range(len(routers.layers))
         self.stack, self.steering = Stack(model, routers), Steering(routers)
-        self.path, self.finish = Path(), Finish(1.0, None, 0)
-        self.running: Sequence[int] = range(len(routers.layers))
-        """A self-test of a streamed model runs only some layers."""
         self.current: Task | None = None
-        self._fusion: Fusion | None = None
+        self._sliced = can_slice(model.get_output_embeddings())
 
-    @property
+    @cached_property
     def fusion(self) -> Fusion:
-        self._fusion = self._fusion or Fusion(self.model, self.routers, self.device)
-        return self._fusion
+        return Fusion(self.model, self.routers, self.device)
 
     @contextmanager
-    def engaged(self, path: Path, gradients: bool = False) -> Iterator[None]:
-        """Everything that lesion does to a model happens inside this, and is undone after it."""
+    def engaged(self, mode: ExecutionMode | None = None, gradients: bool = False) -> Iterator[None]:
+        """Everything that lesion does to a model happens inside this, and is undone after it.
+
+        Decoding and gradients pass a `mode` that leaves out what they cannot use of the plan's.
+        """
+        mode = mode or self.mode
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(gradients))
             if self.device.type == "cuda":
@@ -92,20 +98,20 @@ class Runner:
                 if module.training:
                     module.training = False
                     stack.callback(setattr, module, "training", True)
-            if path.fused:
+            if mode.fused:
                 stack.enter_context(self.fusion.applied())
-            if path.packed:
+            if mode.packed:
                 stack.enter_context(packed_attention_for(self.routers.backbone))
             self.steering = stack.enter_context(Steering(self.routers).attached())
             yield
 
     def score(self, tasks: Sequence[Task], advance: Advance) -> list[Floats]:
-        """For each task, [condition, scored token]."""
+        """For each task, [C, N]."""
         head = self.model.get_output_embeddings()
         found = []
         for index, state, final in self.finals(tasks, advance):
-            rows = final.flatten(0, 1)[state.batch.positions.to(final.device)]
-            nll = token_nll(head, self.finish, rows, state.batch.targets, self.path.fused)
+            rows = final.flatten(0, 1)[state.batch.positions.to(final.device)]  # [N, H]
+            nll = token_nll(head, self.transform, rows, state.batch.targets, self.mode.fused, self._sliced)
             found.append((index, state.members, state.columns, nll))
         results = [np.empty((len(task.conditions), task.batch.scored.sum()), np.float32) for task in tasks]
         for index, members, columns, nll in found:
@@ -116,14 +122,14 @@ class Runner:
         return results
 
     def finals(self, tasks: Sequence[Task], advance: Advance) -> Iterator[tuple[int, State, Tensor]]:
-        """What the output layer receives, for each task and each distinct condition, the first condition first."""
+        """The output layer's [B, W, H] input, for each task and each distinct condition, the first condition first."""
         for task in tasks:
             task.edits = [compile_edits([each], self.routers.layout, self.device) for each in task.conditions]
         size = self.model.get_input_embeddings().weight.shape[1]
         with Spill(self.device) as spill:
             for task in (task for task in tasks if task.spill):
                 task.parking = spill.reserve((len(task.conditions), *task.batch.shape, size), self.dtype)
-            yield from (self._by_layer if self.path.layerwise else self._by_condition)(tasks, advance)
+            yield from (self._by_layer if self.mode.layerwise else self._by_condition)(tasks, advance)
         self.steering.prove()
 
     def _by_condition(self, tasks: Sequence[Task], advance: Advance) -> Iterator[tuple[int, State, Tensor]]:
@@ -172,8 +178,8 @@ class Runner:
 
     def _pruned(self, branch: State, baseline: State) -> list[State]:
         """Keep only the texts whose hidden states differ from the baseline's by more than fp32 rounding."""
-        ours, theirs = branch.hidden.flatten(2).flatten(0, 1), baseline.hidden.flatten(2).flatten(0, 1)
-        moved = ~((ours - theirs).abs().amax(1) <= 1e-6 * theirs.abs().amax(1))
+        ours, theirs = branch.hidden.flatten(2).flatten(0, 1), baseline.hidden.flatten(2).flatten(0, 1)  # [B x W, H]
+        moved = ~((ours - theirs).abs().amax(1) <= 1e-6 * theirs.abs().amax(1))  # [B x W]
         rows = set(branch.batch.owners[moved].unique().tolist()) - {len(branch.batch.lengths)}
         if not rows:
             baseline.members = baseline.members + branch.members
@@ -192,6 +198,11 @@ class Runner:
         for layer in set(layers) & set(self.routers.layout.layers):
             if self.steering.slots[layer] < due:
                 raise RunError(f"Layer {layer} routed {self.steering.slots[layer]} of {due} slots. Run `lesion check`.")
+
+
+def device_of(model: Any) -> torch.device:
+    embedding = model.get_input_embeddings().weight
+    return torch.device("cpu") if embedding.is_meta else embedding.device
 
 
 def _agreeing(task: Task, members: Sequence[int], layers: Sequence[int]) -> list[list[int]]:

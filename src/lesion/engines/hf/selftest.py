@@ -1,8 +1,8 @@
-"""Find the fastest path that gives this model's own answer."""
+"""Find the fastest way to run a model that gives its own answer. Each candidate is tried on a runner of its own."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,10 @@ from lesion.core.conditions import BASELINE
 from lesion.core.errors import LesionError, RunError, first_line
 from lesion.core.requests import Floats, Span
 from lesion.engines.hf.batch import Batch
-from lesion.engines.hf.head import measure_finish
-from lesion.engines.hf.runner import Path, Runner, Task
+from lesion.engines.hf.head import LogitTransform, measure_transform
+from lesion.engines.hf.plan import ExecutionMode, Plan
+from lesion.engines.hf.runner import Hold, Runner, Task
+from lesion.routing.sites import Routers
 
 SAMPLE_TEXTS, SAMPLE_TOKENS = 3, 24
 TOLERANCE = {torch.float32: 3e-4, torch.float16: 0.05, torch.bfloat16: 0.2}
@@ -23,24 +25,27 @@ TOLERANCE = {torch.float32: 3e-4, torch.float16: 0.05, torch.bfloat16: 0.2}
 ATTENTION_TILE = 128
 
 
-@dataclass(frozen=True)
-class Findings:
-    path: Path
-    finish: Any
-    token_noise: float
-    notes: list[str]
-
-
-def self_test(runner: Runner, texts: Sequence[Sequence[int]], fast: bool, streamed: bool) -> Findings:
+def choose_plan(model: Any, routers: Routers, hold: Hold | None, texts: Sequence[Sequence[int]], fast: bool) -> Plan:
+    """`hold` is given for a streamed model, of which one layer of each kind is tried."""
     spans = [Span(tuple(text[: SAMPLE_TOKENS - index])) for index, text in enumerate(texts[:SAMPLE_TEXTS])]
-    notes: list[str] = []
-    path = Path(packed=fast, fused=fast, layerwise=True)
-    with runner.engaged(Path()):
-        probe = Batch(spans, False, runner.device)
-        if runner.model._forward_pre_hooks and not streamed:
-            runner.stack.whole(probe)  # compressed-tensors unpacks at the first call, and must see the real layers
+    stock = Runner(model, routers, Plan(ExecutionMode(), LogitTransform()), hold)
+    layerwise = _runs_layerwise(stock, spans, streamed=hold is not None)
+    with stock.engaged(), stock.stack.replaced(stock.running if layerwise else ()):
+        transform = measure_transform(model, torch.tensor([spans[0].tokens[:2]], device=stock.device))
+    plan = Plan(ExecutionMode(packed=fast, fused=fast, layerwise=layerwise), transform)
+    for running in _one_of_each_kind(stock) if hold else [stock.running]:
+        with _only(stock, running):
+            plan = _settle(stock, running, plan, spans)
+    return plan
+
+
+def _runs_layerwise(stock: Runner, spans: list[Span], streamed: bool) -> bool:
+    with stock.engaged():
+        probe = Batch(spans, False, stock.device)
+        if stock.model._forward_pre_hooks and not streamed:
+            stock.stack.whole(probe)  # compressed-tensors unpacks at the first call, and must see the real layers
         try:
-            runner.stack.enter(probe)
+            stock.stack.enter(probe)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a model that wants more than hidden states back fails in its own way
@@ -49,70 +54,72 @@ def self_test(runner: Runner, texts: Sequence[Sequence[int]], fast: bool, stream
                     f"This model cannot be streamed layer by layer: its layers share state ({first_line(error)}). "
                     "Give it enough memory to load whole, split it with --device-map, or use the vllm engine."
                 ) from error
-            path = replace(path, layerwise=False)
-    runner.path = path
-    everything = range(len(runner.routers.layers))
-    noise = 0.0
-    for running in _one_of_each_kind(runner) if streamed else [everything]:
-        with ExitStack() as stack:
-            stack.callback(setattr, runner, "running", everything)
-            runner.running = running
-            if streamed:
-                stack.enter_context(runner.hold(running[0]))
-                stack.enter_context(runner.stack.replaced(set(everything) - set(running)))
-            path, gap = _settle(runner, path, spans, notes)
-            noise = float(np.hypot(noise, gap * (len(everything) / len(running)) ** 0.5))
-    if path.fused and runner.fusion.gap:
-        notes.append(f"The experts take transformers' own path: {runner.fusion.gap}.")
-    return Findings(path, runner.finish, noise, notes)
+            return False
+    return True
 
 
-def _one_of_each_kind(runner: Runner) -> list[Sequence[int]]:
-    kinds = getattr(runner.model.config.get_text_config(), "layer_types", None)
+def _one_of_each_kind(stock: Runner) -> list[Sequence[int]]:
+    kinds = getattr(stock.model.config.get_text_config(), "layer_types", None)
     first: dict[Any, int] = {}
-    for index, layer in enumerate(runner.routers.layers):
+    for index, layer in enumerate(stock.routers.layers):
         first.setdefault((kinds and kinds[index], *(type(module) for module in layer.modules())), index)
     return [[index] for index in first.values()]
 
 
-def _settle(runner: Runner, path: Path, spans: list[Span], notes: list[str]) -> tuple[Path, float]:
-    expected = _plain(runner, spans)
-    if path.packed and (reason := _why_not_pack(runner, path, spans[0])):
+@contextmanager
+def _only(stock: Runner, running: Sequence[int]) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(stock.hold(running[0]))
+        stack.enter_context(stock.stack.replaced(set(stock.running) - set(running)))
+        yield
+
+
+def _settle(stock: Runner, running: Sequence[int], plan: Plan, spans: list[Span]) -> Plan:
+    """The plan, less whatever these layers do not allow."""
+    mode, notes = plan.mode, list(plan.notes)
+
+    def trial(candidate: ExecutionMode) -> Runner:
+        return Runner(stock.model, stock.routers, replace(plan, mode=candidate), stock.hold, running)
+
+    expected = _plain_nll(stock, spans)
+    if mode.packed and (reason := _why_not_pack(trial(mode), spans[0])):
         notes.append(f"Batches are padded, not packed: {reason}.")
-        path = replace(path, packed=False)
-    for candidate in dict.fromkeys([path, replace(path, packed=False), Path(layerwise=path.layerwise)]):
-        runner.path = candidate
+        mode = replace(mode, packed=False)
+    for candidate in dict.fromkeys([mode, replace(mode, packed=False), ExecutionMode(layerwise=mode.layerwise)]):
         try:
-            with runner.engaged(candidate):
-                task = Task(Batch(spans, candidate.packed, runner.device), [BASELINE])
-                gaps = np.abs(runner.score([task], lambda _: None)[0][0] - expected)
+            gaps = np.abs(_batched_nll(trial(candidate), spans) - expected)
         except Exception as error:  # a kernel may not build for this model or machine
             if not candidate.fused or isinstance(error, LesionError | torch.OutOfMemoryError):
                 raise
             notes.append(f"A faster path was dropped: {first_line(error)}")
             continue
-        if np.median(gaps) <= TOLERANCE.get(runner.dtype, 1e-3):
-            return candidate, float(np.sqrt(np.mean(gaps**2)))
+        if np.median(gaps) <= TOLERANCE.get(stock.dtype, 1e-3):
+            variance = plan.token_noise**2 + np.mean(gaps**2) * len(stock.running) / len(running)
+            return Plan(candidate, plan.transform, float(np.sqrt(variance)), tuple(notes))
         notes.append(f"A faster path was dropped: it missed the plain forward pass by {np.median(gaps):.2g} nats.")
     raise RunError("Batched scores do not match this model's plain forward pass, so none could be trusted.")
 
 
-def _plain(runner: Runner, spans: list[Span]) -> Floats:
+def _plain_nll(stock: Runner, spans: list[Span]) -> Floats:
     """Stock transformers, one text at a time, with all its logits."""
     losses = []
-    with runner.engaged(Path()):
+    with stock.engaged():
         for span in spans:
-            ids = torch.tensor([span.tokens], device=runner.device)
-            logits = runner.model(input_ids=ids, use_cache=False).logits[0, :-1].float()
+            ids = torch.tensor([span.tokens], device=stock.device)
+            logits = stock.model(input_ids=ids, use_cache=False).logits[0, :-1].float()
             losses.append(F.cross_entropy(logits, ids[0, 1:].to(logits.device), reduction="none").cpu())
-        with runner.stack.replaced(range(len(runner.routers.layers)) if runner.path.layerwise else ()):
-            runner.finish = measure_finish(runner.model, {"input_ids": ids[:, :2], "use_cache": False})
     if not all(loss.isfinite().all() for loss in losses):
-        raise LesionError(f"The model's own forward pass is not finite in {runner.dtype}. Use bfloat16 or float32.")
+        raise LesionError(f"The model's own forward pass is not finite in {stock.dtype}. Use bfloat16 or float32.")
     return torch.cat(losses).numpy()
 
 
-def _why_not_pack(runner: Runner, path: Path, span: Span) -> str | None:
+def _batched_nll(runner: Runner, spans: list[Span]) -> Floats:
+    with runner.engaged():
+        task = Task(Batch(spans, runner.mode.packed, runner.device), [BASELINE])
+        return runner.score([task], lambda _: None)[0][0]
+
+
+def _why_not_pack(runner: Runner, span: Span) -> str | None:
     """Fill one text with NaN. If any reaches its neighbour, they mix: no tolerance has to be chosen."""
     poisoned = ATTENTION_TILE if runner.device.type == "cuda" else 4  # a shared tile would multiply NaN by zero
     batch = Batch([Span(span.tokens[:1] * (poisoned + 1)), Span(span.tokens[:2] * 3 + (0,))], True, runner.device)
@@ -121,7 +128,7 @@ def _why_not_pack(runner: Runner, path: Path, span: Span) -> str | None:
         return embedded.index_fill(1, torch.arange(poisoned, device=embedded.device), torch.nan)
 
     try:
-        with runner.engaged(path), runner.model.get_input_embeddings().register_forward_hook(poison):
+        with runner.engaged(), runner.model.get_input_embeddings().register_forward_hook(poison):
             final = runner.stack.whole(batch)[0]
     except torch.OutOfMemoryError:
         raise

@@ -5,7 +5,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 import torch
-import transformers
 
 from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.hf.streaming.reader import LayerReader, Weights, assign
@@ -14,7 +13,6 @@ from lesion.routing.sites import find_routers
 
 class StreamedModel:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        transformers.logging.disable_progress_bar()
         self.checkpoint, self.device, self.model = checkpoint, device, checkpoint.skeleton()
         self.routers = find_routers(self.model)
         self._reader = LayerReader(checkpoint, pinned=device.type == "cuda")
