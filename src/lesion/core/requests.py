@@ -1,5 +1,6 @@
 """What an engine is asked, and what it answers."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lesion.core import thinking
 from lesion.core.errors import RunError
 
 Floats = NDArray[np.floating]
 Ints = NDArray[np.integer]
+CONTEXT_TOKENS = 32
+"""Enough of a prompt's end to hold a marker of thinking."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +32,8 @@ class Span:
 class NotFiniteError(RunError):
     def __init__(self) -> None:
         super().__init__(
-            "The model gave a score that is not finite, so the batch was not kept. In float16 that is an overflow: "
-            "use bfloat16 or float32. In those, a weight is NaN or infinite: fetch or save the checkpoint again."
+            "The model gave a score that is not finite, so the batch was not kept. In float16 this is usually "
+            "overflow: use bfloat16 or float32. Otherwise a weight is damaged: `lesion check` names it."
         )
 
 
@@ -56,15 +60,27 @@ class Prompt:
     seed: int = 0
 
     def completed(self, tokenizer: Any, tokens: Sequence[int], ended: bool) -> "Completion":
-        # Decoded alone, a first token can lose its leading space, which matters in code.
-        anchor = list(self.tokens[-4:])
-        before, whole = (
-            tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for ids in (anchor, [*anchor, *tokens])
-        )
-        text = whole[len(before) :]
-        stops = [text.index(stop) for stop in self.stop if stop in text]
-        return Completion(text[: min(stops, default=None)], cut_off=not (ended or stops))
+        """Thinking is kept as written, with its markers. Stop strings count only after it."""
+        both, first = [*self.tokens[-CONTEXT_TOKENS:], *tokens], min(len(self.tokens), CONTEXT_TOKENS)
+
+        def between(start: int, end: int, special: bool) -> str:
+            # Decoded alone, a first token can lose its leading space, which matters in code.
+            anchor = max(0, start - 4)
+            before, whole = (
+                tokenizer.decode(both[anchor:stop], skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+                for stop in (start, end)
+            )
+            return whole[len(before) :]
+
+        written = between(first, len(both), special=True)
+        start = thinking.body_start(between(0, first, special=True), written)
+        if start is None:
+            return Completion(written, cut_off=not ended, answer_start=None)
+        split = bisect_left(range(len(both) + 1), start, first, key=lambda end: len(between(first, end, special=True)))
+        body = between(first, split, special=True)[start:] + between(split, len(both), special=False)
+        body = thinking.BODY_TAGS.sub("", body.lstrip("\n") if start else body)
+        stops = [body.index(stop) for stop in self.stop if stop in body]
+        return Completion(written[:start] + body[: min(stops, default=None)], not (ended or stops), start)
 
 
 @dataclass(frozen=True)

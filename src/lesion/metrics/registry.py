@@ -17,6 +17,8 @@ class Likelihood:
     parts: Callable[[Item], tuple[str, str]]
     needs: str = "text"
     code_hash: str | None = None
+    scores_turns: bool = False
+    """Of a conversation, it scores all the assistant's turns."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,9 @@ class Accuracy:
 
 
 METRICS: dict[str, Likelihood | Accuracy] = {
-    "nll": Likelihood(lambda item: ("", item.text)),
+    "nll": Likelihood(lambda item: ("", item.text), scores_turns=True),
     "problem_nll": Likelihood(lambda item: ("", item.question)),
-    "solution_nll": Likelihood(lambda item: (item.question + item.joint, item.solution), "solution"),
+    "solution_nll": Likelihood(lambda item: (item.question + item.joint, item.solution), "solution", scores_turns=True),
     "choice": Accuracy(prompts.choice, graders.choice, "options", 16),
     "math": Accuracy(prompts.math, graders.math, "answer"),
     "code": Accuracy(prompts.code, graders.code, "tests"),

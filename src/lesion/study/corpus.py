@@ -2,9 +2,9 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from lesion.study.section import EVERY, Count, Name, PerAxis, Section, Tokens
 from lesion.study.source import Source
@@ -21,6 +21,15 @@ class Corpus(Section):
     axes: list[Name] | None = None
     items: PerAxis[Count] = {}
     max_tokens: PerAxis[Tokens] = {}
+    chat: PerAxis[bool] = {}
+    chat_options: dict[str, JsonValue] = {}
+    """Variables for the chat template, the same for every axis."""
+
+    @model_validator(mode="after")
+    def _options_need_chat(self) -> Self:
+        if self.chat_options and EVERY in self.chat and not any(self.chat.values()):
+            raise ValueError("`chat_options` does nothing with `chat = false`. Remove one of them")
+        return self
 
     def source(self, axis: str) -> Source:
         return self.data.get(axis, self.data.get(EVERY, Source(path=""))).for_axis(axis)
@@ -32,7 +41,6 @@ class Corpus(Section):
 
 class Pass(Corpus):
     metric: PerAxis[str] = {}
-    chat: PerAxis[bool] = {}
     shots: PerAxis[Annotated[int, Field(ge=0, le=64)]] = {}
     generate: PerAxis[bool] = {}
     max_new_tokens: PerAxis[Annotated[int, Field(ge=1, le=2**17)]] = {}

@@ -1,6 +1,7 @@
 """Generate under many conditions in one batch: decoding is bound by reading weights, so extra rows are nearly free."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, StoppingCriteria
 
 from lesion.core.conditions import Condition
-from lesion.core.requests import Completion, Prompt
+from lesion.core.requests import Completion, NotFiniteError, Prompt
 from lesion.engines.hf.patching import patched
 from lesion.engines.hf.runner import Runner
 from lesion.routing.edits import compile_edits
@@ -25,6 +26,26 @@ class SeededSampling(LogitsProcessor):
         draws = [torch.rand(scores.shape[1], generator=stream, device=stream.device) for stream in self.streams]
         noise = -(-torch.stack(draws).clamp(min=1e-20).log()).log() * self.temperatures
         return (scores.unflatten(0, (-1, len(draws))) + noise.to(scores.device)).flatten(0, 1)
+
+
+class FiniteLogits(LogitsProcessor):
+    """The argmax of NaN is a token like any other, and would be graded as a wrong answer."""
+
+    def __init__(self) -> None:
+        self.steps: list[Tensor] = []
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        self.steps.append(scores.amax(-1).isfinite())  # [row]; a single -inf is a token ruled out, and sound
+        return scores
+
+    def require(self, row: int, steps: int) -> None:
+        """A row runs on, on padding, after its end. That part does not count."""
+        if not self.finite[:steps, row].all():
+            raise NotFiniteError
+
+    @cached_property
+    def finite(self) -> Tensor:
+        return torch.stack(self.steps).cpu()
 
 
 class Endings(StoppingCriteria):
@@ -44,7 +65,10 @@ class Endings(StoppingCriteria):
         if watched and written % self.EVERY == 0:
             tails = input_ids[watched, -min(written, self.tail) :].tolist()
             for index, text in zip(watched, self.tokenizer.batch_decode(tails, skip_special_tokens=True), strict=True):
-                self.ended[index] = any(stop in text for stop in self.rows[index].stop)
+                row = self.rows[index]
+                if any(stop in text for stop in row.stop):  # it may stand inside the thinking
+                    so_far = input_ids[index, self.width :].tolist()
+                    self.ended[index] = not row.completed(self.tokenizer, so_far, ended=False).cut_off
         done = [ended or written >= row.max_new_tokens for ended, row in zip(self.ended, self.rows, strict=True)]
         return torch.tensor(done, device=input_ids.device)
 
@@ -72,7 +96,8 @@ def generate(
     runner.steering.edits = compile_edits(
         [c for c in conditions for _ in prompts], runner.routers.layout, runner.device
     )
-    sampled = any(prompt.temperature for prompt in prompts)
+    finite = FiniteLogits()
+    sampling = [SeededSampling(prompts, runner.device)] if any(prompt.temperature for prompt in prompts) else []
     with (
         patched(model, "generation_config", settings),  # a checkpoint's own penalties and sampling would apply unasked
         runner.routers.backbone.register_forward_hook(lambda *_: runner.steering.prove()),
@@ -80,12 +105,13 @@ def generate(
         output: Tensor = model.generate(
             input_ids=ids,
             attention_mask=real.long().to(runner.device),
-            logits_processor=[SeededSampling(prompts, runner.device)] if sampled else None,
+            logits_processor=[finite, *sampling],
             stopping_criteria=[Endings(rows, tokenizer, width)],
         )
     completions = []
-    for row, written in zip(rows, output[:, width:].tolist(), strict=True):
+    for index, (row, written) in enumerate(zip(rows, output[:, width:].tolist(), strict=True)):
         tokens = written[: row.max_new_tokens]
         end = next((at for at, token in enumerate(tokens) if token in ends), None)
+        finite.require(index, len(tokens) if end is None else end + 1)
         completions.append(row.completed(tokenizer, tokens[:end], ended=end is not None))
     return [completions[start : start + len(prompts)] for start in range(0, len(rows), len(prompts))]
