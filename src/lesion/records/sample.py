@@ -27,3 +27,5 @@ class SampleSummary(Record):
     """A sentence on how the source was read, and which of its columns were not used."""
     commit: str | None = None
     """Of a Hub data set."""
+    available: int | None = None
+    """About how many usable items the source has in all. Unknown where only a part of it was read."""
