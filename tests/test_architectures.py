@@ -26,7 +26,7 @@ def one_from_each_group(layout, shift=0):
 
 
 def table_row(name, model):
-    routers, path = find_routers(model), TransformersEngine(model, ITEMS, 0).runner.path
+    routers, path = find_routers(model), TransformersEngine(model, ITEMS, 0).runner.mode
     kind = routing_kind(model, routers, torch.tensor(ITEMS[:1]))
     return f"| `{name}` | {kind} | {'yes' if path.packed else 'no'} | {'yes' if path.layerwise else 'no'} |"
 

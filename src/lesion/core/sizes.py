@@ -1,3 +1,4 @@
+import math
 import re
 
 from lesion.core.errors import LesionError
@@ -14,3 +15,9 @@ def parse_bytes(size: str | int) -> int:
 
 def show_bytes(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
+
+
+def show_shortfall(needed: int, allowed: int) -> tuple[str, str]:
+    """The first is rounded up and the second down, so that they differ and the first would be enough."""
+    up, down = (10**8 if size >= 1e9 else 10**6 for size in (needed, allowed))
+    return show_bytes(math.ceil(needed / up) * up), show_bytes(allowed // down * down)

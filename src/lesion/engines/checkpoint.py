@@ -21,7 +21,12 @@ from transformers.utils.hub import get_checkpoint_shard_files
 from lesion.core.errors import LesionError, first_line
 from lesion.core.hashing import digest
 from lesion.engines.quiet import quiet
-from lesion.routing.sites import NOT_TEXT_MLP, Routers, find_routers
+from lesion.engines.weights.inventory import Inventory, misshapen, require_finite, require_present
+from lesion.engines.weights.quantization import Quantization
+from lesion.engines.weights.stored import list_tensors
+from lesion.engines.weights.unpacking import unpacked
+from lesion.routing.settings import configs_within, plain_outputs
+from lesion.routing.sites import Routers, find_routers, is_other_modality
 
 WEIGHT_INDEX = "model.safetensors.index.json"
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -37,16 +42,20 @@ class Checkpoint:
             raise LesionError(f"Cannot load model {name}: there is no such folder. {MOVED}")
         with self.explained():
             config_file = cached_file(name, "config.json", revision=revision)
+            if config_file and not self.local:
+                self.commit = Path(config_file).parent.name
+            if self.local and self._file("adapter_config.json"):
+                raise LesionError(
+                    f"{name} holds a PEFT adapter, which a study does not apply. Save `model.merge_and_unload()` and "
+                    "its tokenizer to a new folder, and name that."
+                )
             if config_file is None:
                 raise LesionError(f"{name} has no config.json. Name a folder that save_pretrained wrote.")
-            if not self.local:
-                self.commit = Path(config_file).parent.name
             self.config = transformers.AutoConfig.from_pretrained(name, **self.source)
+            self.scheme = self._read_quantization()
         stored = self.config.dtype or self.config.get_text_config().dtype or torch.float32
-        four_bit_floats = "fp4" in (self.quantization or "")
-        if four_bit_floats and dtype not in (None, "bfloat16"):
-            raise LesionError(f"{name} holds 4-bit floats, which unpack to bfloat16 only. Leave out `dtype`.")
-        self.dtype: torch.dtype = getattr(torch, dtype) if dtype else torch.bfloat16 if four_bit_floats else stored
+        default = torch.bfloat16 if "fp4" in (self.quantization or "").lower() else stored
+        self.dtype: torch.dtype = getattr(torch, dtype) if dtype else default
 
     @property
     def source(self) -> dict[str, Any]:
@@ -56,29 +65,32 @@ class Checkpoint:
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
-    def quantization_on(self, engine: str) -> str | None:
-        """transformers unpacks compressed experts into plain ones, which take their inputs as they come."""
-        stored = self.quantization
-        lost = engine == "transformers" and stored and re.search(r"compressed-tensors.* W\d+A[48]\b", stored)
-        return f"{stored} (the experts' activations not quantized)" if lost else stored
-
     @property
     def quantization(self) -> str | None:
         """The stored precision, such as `fp8` or `compressed-tensors nvfp4-pack-quantized W4A4`."""
-        settings = self.quantization_config
-        if not settings:
-            return None
-        schemes = {
-            f"W{group['weights']['num_bits']}A{(group.get('input_activations') or {}).get('num_bits', 16)}"
-            for group in (settings.get("config_groups") or {}).values()
-            if isinstance(group, dict) and group.get("weights")
-        }
-        return " ".join(filter(None, [settings.get("quant_method"), settings.get("format"), *sorted(schemes)]))
+        return self.scheme.label if self.scheme else None
+
+    def quantization_on(self, engine: str) -> str | None:
+        """Unpacked weights take their inputs as they come."""
+        stored = self.quantization
+        lost = engine == "transformers" and stored and re.search(r" W\d+A[48]\b|^modelopt (FP8|NVFP4|MX|MIXED)", stored)
+        return f"{stored} (activations not quantized)" if lost else stored
 
     @property
     def quantization_config(self) -> dict[str, Any] | None:
-        holders = (self.config, self.config.get_text_config())
-        return next((found for holder in holders if (found := getattr(holder, "quantization_config", None))), None)
+        return self.scheme.settings if self.scheme else None
+
+    @property
+    def unpacking_note(self) -> str | None:
+        note = f"The weights are unpacked to {self.dtype_name}; activations and the KV cache are not quantized."
+        return note if self.scheme else None
+
+    def _read_quantization(self) -> Quantization | None:
+        for holder in (self.config, self.config.get_text_config()):
+            if found := getattr(holder, "quantization_config", None) or getattr(holder, "compression_config", None):
+                return Quantization({"expert_dtype": getattr(holder, "expert_dtype", None)} | _unnested(found))
+        file = self._file("hf_quant_config.json")
+        return Quantization(_unnested(json.loads(Path(file).read_bytes()))) if file else None
 
     @property
     def context_length(self) -> int | None:
@@ -122,30 +134,71 @@ class Checkpoint:
     def skeleton(self) -> Any:
         """The model with real buffers and no weights."""
         with self.explained(), init_empty_weights(include_buffers=False):
-            config = copy.deepcopy(self.config)
-            return self._auto_class.from_config(config, dtype=self.dtype, trust_remote_code=self.remote_code).eval()
+            model = self._auto_class.from_config(
+                self._plain_config(), dtype=self.dtype, trust_remote_code=self.remote_code
+            )
+        return model.eval()
+
+    def _plain_config(self) -> Any:
+        """For a model with unpacked weights that returns only its logits, and fetches no kernel from the Hub."""
+        config = copy.deepcopy(self.config)
+        for part in configs_within(config):
+            vars(part).update(plain_outputs(part))
+            vars(part).pop("quantization_config", None)
+            if part._attn_implementation not in (None, "eager", "sdpa"):
+                part._attn_implementation = None
+            if part._experts_implementation not in (None, "eager", "grouped_mm", "batched_mm"):
+                part._experts_implementation = None
+        return config
+
+    def require_unpackable(self) -> None:
+        if self.scheme and not self.scheme.can_unpack:
+            raise LesionError(
+                f"{self.name} is quantized with {self.quantization}, in a way that lesion cannot unpack. Use its "
+                'unquantized parent, or set engine = "vllm" in the study if vLLM reads it.'
+            )
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        """Every stored tensor, used or accounted for. Reads only the files' headers, but downloads the files."""
+        self.require_unpackable()
+        with self.explained():
+            tensors = {key: stored for file in self.weight_files() for key, stored in list_tensors(file).items()}
+            return Inventory(self.name, unpacked(tensors, self.scheme), self.outline)
 
     def load(self, device_map: Any) -> Any:
-        self.weight_files()
+        sources = self.inventory.sources
         with self.explained():
-            model, loading = self._auto_class.from_pretrained(
-                self.name,
+            model, loading = type(self.outline).from_pretrained(
+                None if self.scheme else self.name,
+                state_dict=sources if self.scheme else None,
+                config=self._plain_config(),
                 dtype=self.dtype,
                 device_map=device_map,
                 use_safetensors=True,
                 use_kernels=False,  # kernels from the Hub are remote code, and may replace a whole MoE block
                 output_loading_info=True,
+                ignore_mismatched_sizes=True,  # refused below, by name
                 **self.source,
             )
-        self.require_complete([key for key in loading["missing_keys"] if not is_other_modality(key)])
+        self.require_complete(loading["missing_keys"])
+        for name, *_ in loading["mismatched_keys"]:
+            if not is_other_modality(name):
+                raise misshapen(self.name, name)
+        require_finite(self.name, model.named_parameters())
+        model.generation_config = copy.deepcopy(self.generation_config)
         return model.eval()
 
     def require_complete(self, missing: list[str]) -> None:
-        # transformers would fill these at random and go on.
-        if missing:
-            raise LesionError(
-                f"{self.name} lacks {len(missing)} weights, such as {min(missing)}. Download or save it again."
-            )
+        require_present(self.name, missing)
+
+    def stored_bytes(self) -> int | None:
+        """The size of the weights as they are stored, if that can be known without downloading them."""
+        with self.explained():
+            if self.local and (single := self._file("model.safetensors")):
+                return Path(single).stat().st_size
+            index = self._file(WEIGHT_INDEX)
+            return json.loads(Path(index).read_bytes()).get("metadata", {}).get("total_size") if index else None
 
     def weight_files(self) -> list[str]:
         with self.explained():
@@ -200,8 +253,10 @@ class Checkpoint:
             raise LesionError(f"Cannot load model {self.name}: {_advice(self.name, error)}") from error
 
 
-def is_other_modality(key: str) -> bool:
-    return any(found not in ("attention", "attn") for found in NOT_TEXT_MLP.findall(key))
+def _unnested(settings: dict[str, Any]) -> dict[str, Any]:
+    """ModelOpt keeps its settings one level down."""
+    inner = settings.get("quantization")
+    return settings | inner if isinstance(inner, dict) else settings
 
 
 def _advice(name: str, error: BaseException) -> str:

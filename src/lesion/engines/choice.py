@@ -1,8 +1,9 @@
 """Open the engine that a study asks for, and refuse early what it cannot do."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from typing import Any
 
 from lesion.core.errors import LesionError
 from lesion.engines.checkpoint import Checkpoint
@@ -70,5 +71,23 @@ def open_engine(
         from lesion.engines.vllm.engine import VllmEngine
 
         return VllmEngine(checkpoint, options, needs.longest, sample)
-    model = open_model(checkpoint, place(checkpoint, options), options)
-    return TransformersEngine(model, sample, needs.token_passes, checkpoint.tokenizer, options.memory)
+    return open_transformers(checkpoint, options, needs.token_passes, sample, checkpoint.tokenizer)
+
+
+def open_transformers(
+    checkpoint: Checkpoint,
+    options: Options,
+    token_passes: float,
+    sample: Sequence[Sequence[int]],
+    tokenizer: Any = None,
+) -> TransformersEngine:
+    placement = place(checkpoint, options)
+    require_room(checkpoint, placement, options)
+    model = open_model(checkpoint, placement, options)
+    engine = TransformersEngine(model, sample, token_passes, tokenizer, options.memory)
+    notes = [note for note in (placement.fallback, checkpoint.unpacking_note) if note]
+    path = engine.setup.path
+    if checkpoint.scheme and checkpoint.scheme.method in ("compressed-tensors", "modelopt"):
+        path += ", unpacked"  # transformers reads these otherwise, and its scores must not be mixed with ours
+    engine.setup = replace(engine.setup, path=path, notes=[*notes, *engine.setup.notes])
+    return engine

@@ -43,6 +43,11 @@ class Routers:
     layers_path: str
 
 
+def is_other_modality(name: str) -> bool:
+    """Whether a weight plays no part in scoring text."""
+    return any(found not in ("attention", "attn") for found in NOT_TEXT_MLP.findall(name))
+
+
 def find_routers(model: nn.Module) -> Routers:
     if not isinstance(model, nn.Module):
         raise LesionError(f"Expected a loaded transformers model, got {type(model).__name__}. Use from_pretrained.")

@@ -48,7 +48,7 @@ class Steering:
         """Slots that reached each layer's experts, over all passes."""
         self._due: dict[int, int] = {}
         self._selections: dict[int, Selection] = {}
-        self._violations: list[tuple[int, Tensor]] = []
+        self.violations: list[tuple[int, Tensor]] = []
 
     @contextmanager
     def attached(self) -> Iterator["Steering"]:
@@ -68,7 +68,7 @@ class Steering:
 
     def prove(self) -> None:
         """Stop if any edit was broken since the last call. This is the only wait for the device."""
-        pending, self._violations = self._violations, []
+        pending, self.violations = self.violations, []
         if not pending:
             return
         counts = torch.stack([count.to(pending[0][1].device) for _, count in pending]).tolist()
@@ -105,7 +105,7 @@ class Steering:
         indices = indices.long()
         self.slots[site.layer] += indices.numel()
         if (violations := count_violations(edit, indices)) is not None:
-            self._violations.append((site.layer, violations))
+            self.violations.append((site.layer, violations))
         if self.listener:
             self.listener(site, indices, weights)
         return drop_outputs(edit, indices, weights)
