@@ -1,0 +1,40 @@
+"""`lesion prune`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from lesion.cli import options as shared
+
+
+def prune(
+    model: Annotated[str, Argument(help="A Hub id or a folder.")],
+    out: Annotated[Path, Option(help="A new folder for the checkpoint.")],
+    drop: Annotated[
+        str, Option(metavar="FAMILY", help="A family's file, pairs such as 5.4,23.21, or 3,7 for every layer.")
+    ],
+    fit: Annotated[
+        Literal["pad", "trim"] | None, Option(help="If layers would lose unequal counts: drop more experts, or fewer.")
+    ] = None,
+    proof: Annotated[bool, Option(help="Check on a few texts that the result equals the mask.")] = True,
+    revision: str = "main",
+    memory: shared.Memory = None,
+    device: shared.Device = None,
+    device_map: shared.DeviceMap = False,
+    remote_code: shared.RemoteCode = False,
+    as_json: shared.Json = False,
+) -> None:
+    """Write a smaller checkpoint that stock transformers loads."""
+    from lesion.engines.checkpoint import Checkpoint
+    from lesion.engines.protocol import Options
+    from lesion.report.progress import ShownProgress
+    from lesion.report.pruning import show_pruned
+    from lesion.tools.named_experts import named_experts
+    from lesion.tools.pruning import prune as pruning
+
+    options = Options.of(memory, device=device, device_map=device_map)
+    settings = pruning.Settings(fit, prove=proof, options=options, progress=ShownProgress())
+    checkpoint = Checkpoint(model, revision, remote_code=remote_code)
+    pruned = pruning.prune(checkpoint, named_experts(drop, checkpoint.routers.layout), out, settings)
+    shared.answer(pruned.model_dump(mode="json"), as_json, lambda _: show_pruned(pruned))

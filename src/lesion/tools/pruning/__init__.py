@@ -1,0 +1,1 @@
+"""`lesion prune`: a checkpoint without some experts, for stock transformers. Start at `prune.py`."""
