@@ -9,12 +9,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from lesion.report.drawing import rendered
-from lesion.report.tables import shown
+from lesion.report.latex import latex
 from lesion.store.files import atomic
-
-LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "–": "--", "\n": " "}
-LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
-LATEX |= {character: f"\\{character}" for character in "&%$#_{}"}
 
 
 def export(folder: Path, frames: Mapping[str, pd.DataFrame], figures: Mapping[str, Figure]) -> list[Path]:
@@ -31,24 +27,3 @@ def export(folder: Path, frames: Mapping[str, pd.DataFrame], figures: Mapping[st
 
 def _no_formula(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
-
-
-def latex(frame: pd.DataFrame) -> str:
-    """For the booktabs package."""
-    header, *rows = (
-        " & ".join(text.translate(str.maketrans(LATEX)) for text in row) + r" \\"
-        for row in [[column.replace("_", " ") for column in frame.columns], *shown(frame)]
-    )
-    alignment = "".join("r" if kind.kind in "if" else "l" for kind in frame.dtypes)
-    return "\n".join(
-        [
-            rf"\begin{{tabular}}{{{alignment}}}",
-            r"\toprule",
-            header,
-            r"\midrule",
-            *rows,
-            r"\bottomrule",
-            r"\end{tabular}",
-            "",
-        ]
-    )
