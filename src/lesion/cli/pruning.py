@@ -17,6 +17,7 @@ def prune(
     fit: Annotated[
         Literal["pad", "trim"] | None, Option(help="If layers would lose unequal counts: drop more experts, or fewer.")
     ] = None,
+    data: Annotated[str | None, Option(metavar="FILE", help="With --fit: text to weigh the experts on.")] = None,
     proof: Annotated[bool, Option(help="Check on a few texts that the result equals the mask.")] = True,
     revision: str = "main",
     memory: shared.Memory = None,
@@ -34,7 +35,7 @@ def prune(
     from lesion.tools.pruning import prune as pruning
 
     options = Options.of(memory, device=device, device_map=device_map)
-    settings = pruning.Settings(fit, prove=proof, options=options, progress=ShownProgress())
+    settings = pruning.Settings(fit, data, prove=proof, options=options, progress=ShownProgress())
     checkpoint = Checkpoint(model, revision, remote_code=remote_code)
     pruned = pruning.prune(checkpoint, named_experts(drop, checkpoint.routers.layout), out, settings)
     shared.answer(pruned.model_dump(mode="json"), as_json, lambda _: show_pruned(pruned))

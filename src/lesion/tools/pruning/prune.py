@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lesion.core.errors import LesionError
 from lesion.core.experts import ExpertSet, from_pairs, pairs
 from lesion.core.progress import Progress
 from lesion.core.requests import Floats
@@ -11,22 +12,27 @@ from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.protocol import Options
 from lesion.metrics.tokens import encode
 from lesion.records.pruning import Pruned
+from lesion.tools.one_file import read_one
 from lesion.tools.pruning import fitting, proof, writing
 from lesion.tools.pruning.card import write_card
 from lesion.tools.pruning.configuration import smaller_config
 from lesion.tools.pruning.tensors import Cutter, draft_keys, stored_tensors
 
-WEIGHING_TOKENS = 128
+WEIGHING_ITEMS, WEIGHING_TOKENS = 100, 128
 
 
 @dataclass(frozen=True)
 class Settings:
     fit: fitting.Fit | None = None
-    texts: Sequence[str] = proof.TEXTS
-    """What `fit` weighs the experts on."""
+    data: str | None = None
+    """A file that `fit` weighs the experts on."""
     prove: bool = True
     options: Options = field(default_factory=Options)
     progress: Progress = field(default_factory=Progress)
+
+    def __post_init__(self) -> None:
+        if self.data is not None and not self.fit:
+            raise LesionError("--data is the text that --fit weighs experts on. Give --fit too, or neither.")
 
 
 def prune(checkpoint: Checkpoint, family: ExpertSet, out: Path, settings: Settings) -> Pruned:
@@ -84,7 +90,13 @@ def _weight_bytes(checkpoint: Checkpoint) -> int:
 
 def _worth(checkpoint: Checkpoint, settings: Settings) -> Floats:
     """[layer, expert]: how much each expert writes, over all the texts."""
-    spans = [encode(checkpoint.tokenizer, "", text, WEIGHING_TOKENS).span for text in settings.texts]
+    written: Sequence[str] = proof.TEXTS
+    if settings.data is not None:
+        written = [item.text for item in read_one(settings.data).shuffled()[:WEIGHING_ITEMS]]
+    spans = [encode(checkpoint.tokenizer, "", text, WEIGHING_TOKENS).span for text in written]
+    spans = [span for span in spans if span.scored > 0]
+    if not spans:
+        raise LesionError(f"{settings.data} has no text of two tokens or more. Use another file.")
     texts = [span.tokens for span in spans]
     with (
         proof.opened(checkpoint, settings.options, spans) as engine,
