@@ -18,6 +18,7 @@ from lesion.routing.sites import find_routers
 
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 REFUSED = {"doge"}
+LOOPED = {"inkling2_loop", "inkling2_loop_text"}
 ITEMS = random_items(14, 3, 9)
 
 
@@ -40,10 +41,13 @@ def test_architecture_is_exact(name):
 
     removed = one_from_each_group(layout)
     smaller = without_experts(name, model, removed)
-    prompt = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": 3, "do_sample": False}
+    prompt = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": 3, "min_new_tokens": 3}
     with lesion.mask(model, removed):
         torch.testing.assert_close(model(input_ids=ids).logits, smaller(input_ids=ids).logits, atol=2e-5, rtol=1e-4)
-        assert torch.equal(model.generate(**prompt), smaller.generate(**prompt))
+        with lesion.record(model, tokens=name not in LOOPED) as routing:
+            written = model.generate(**prompt)
+        assert torch.equal(written, smaller.generate(**prompt))
+    assert name in LOOPED or routing.token_ids.tolist() == written[:, :-1].flatten().tolist()
 
     # Several conditions at once, as in a sweep: whatever layers hand each other must not cross between them.
     scores = lesion.nll(model, ITEMS, [{}, removed, one_from_each_group(layout, 1), {}])

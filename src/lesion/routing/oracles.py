@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from lesion.core.errors import RunError
 from lesion.core.experts import ExpertSet, Layout
-from lesion.routing.contexts import inject, mask, record
+from lesion.routing.contexts import inject, mask
+from lesion.routing.recording import record
 from lesion.routing.selection import MAX, SOFTMAX, TOPK
 from lesion.routing.sites import Routers, Site, find_routers
 
@@ -62,7 +63,7 @@ def run_checks(model: Any, ids: Tensor) -> dict[str, bool]:
     layout = routers.layout
 
     def logits() -> Tensor:
-        return model(input_ids=ids, use_cache=False).logits
+        return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
 
     with record(model) as routing:
         plain = logits()

@@ -5,10 +5,12 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 from torch import nn
 
 from lesion.core.errors import LesionError
 from lesion.core.experts import Layout
+from lesion.routing.wrappers import bare
 
 NOT_TEXT_MLP = re.compile(r"vision|visual|audio|attention|attn|mtp")
 LAYER_PATH = re.compile(r"(.*?)\.(\d+)(?:\.|$)")
@@ -33,6 +35,11 @@ class Site:
     columns: int
     """Scores per token: one for each expert, then any for doing nothing."""
 
+    @property
+    def adapted(self) -> bool:
+        """An adapter changes the experts' weights while they run, so their stored weights are not the whole story."""
+        return any(experts not in self.block.children() for experts in self.experts)
+
 
 @dataclass(frozen=True)
 class Routers:
@@ -48,20 +55,24 @@ def is_other_modality(name: str) -> bool:
     return any(found not in ("attention", "attn") for found in NOT_TEXT_MLP.findall(name))
 
 
+def first_device(model: nn.Module) -> torch.device:
+    return next((weight.device for weight in model.parameters() if not weight.is_meta), torch.device("cpu"))
+
+
 def find_routers(model: nn.Module) -> Routers:
-    if not isinstance(model, nn.Module):
-        raise LesionError(f"Expected a loaded transformers model, got {type(model).__name__}. Use from_pretrained.")
     name = getattr(getattr(model, "config", None), "model_type", type(model).__name__)
     sites: list[Site] = []
     shapes, paths, hashed = set(), set(), []
     for path, block in model.named_modules():
         if reason := REFUSED.get(type(block).__name__):
             raise LesionError(f"{name} cannot be masked exactly: {reason}. Choose another model.")
-        router = _attribute([block], "router", "gate")
+        # Children only: a wrapper answers for the attributes of what it wraps.
+        router = block._modules.get("router", block._modules.get("gate"))
         place = LAYER_PATH.match(path)
-        is_block = isinstance(router, nn.Module) and (hasattr(block, "experts") or hasattr(block, "input_linear"))
+        is_block = router is not None and ("experts" in block._modules or "input_linear" in block._modules)
         if not is_block or not place or NOT_TEXT_MLP.search(path):
             continue
+        router = bare(router)
         if hasattr(router, "tid2eid"):
             hashed.append(int(place[2]))
             continue
@@ -87,11 +98,11 @@ def _site(
 ) -> tuple[Site, tuple[int, int, int, int]]:
     handover: Handover
     if not hasattr(block, "experts"):
-        experts, handover = [block.input_linear, block.output_linear], "sorted"
-    elif len(inspect.signature(block.experts.forward).parameters) >= 3:
-        experts, handover = [block.experts], "indices"
+        experts, handover = [bare(block.input_linear), bare(block.output_linear)], "sorted"
+    elif len(inspect.signature(bare(block.experts).forward).parameters) >= 3:
+        experts, handover = [bare(block.experts)], "indices"
     elif type(router).__name__ == "Llama4Router":
-        experts, handover = [block.experts], "dense"
+        experts, handover = [bare(block.experts)], "dense"
     else:
         raise LesionError(
             f"{name} is not supported: its experts are not called as experts(hidden, indices, weights), so a mask "
