@@ -77,6 +77,7 @@ EXPERT = "model.layers.3.mlp.experts.{}.up_proj.weight"
         ({}, {"num_hidden_layers": 3}, "no use for, such as model.layers.3"),
         ({}, {"num_hidden_layers": 5}, "lacks 11 weights, such as model.layers.4"),
         ({"model.layers.3.self_attn.q_proj.weight": None}, {}, "lacks 1 weights"),
+        ({"lm_head.weight": None, "output.weight": torch.ones(260, 32)}, {}, "names that transformers does not know"),
         ({"lm_head.weight": None}, {}, "lacks 1 weights, such as lm_head"),
         ({EXPERT.format(5): None}, {}, "layers.3.mlp.experts.gate_up_proj in another size"),
         ({EXPERT.format(12): torch.ones(16, 32)}, {}, "layers.3.mlp.experts.gate_up_proj in another size"),

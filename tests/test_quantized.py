@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from architectures import random_items, save_tiny
+from architectures import random_items, save_tiny, small_config
 from quantizers import FORMATS, NVFP4, edit_json, quantize, quantize_gpt_oss, rewrite, tensors_in
 from studies import TOML, scores_of, text_study
 
@@ -126,6 +126,22 @@ def test_command_a_plus_in_w4a4_with_its_vision_tower_and_biases_of_zero(tmp_pat
     }
     rewrite(folder, tensors_in(folder) | biases)
     assert assert_loads_as(folder, plain).inventory.set_aside["biases of zero"] == len(biases) > 0
+
+
+def test_qwen3_5_in_fp8_with_its_vision_tower_and_draft_layer(tmp_path):
+    folder = tmp_path / "model"
+    config = small_config(transformers.Qwen3_5MoeConfig, experts=4)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    tensors = tensors_in(folder) | {"mtp.layers.0.self_attn.q_proj.weight": torch.ones(8, 8)}
+    for key in [key for key in tensors if key.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        place, _, fused = key.rpartition(".")
+        parts = ["down_proj"] if fused == "down_proj" else ["gate_proj", "up_proj"]
+        for expert, weight in enumerate(tensors.pop(key)):
+            for part, rows in zip(parts, weight.chunk(len(parts)), strict=True):
+                tensors[f"{place}.{expert}.{part}.weight"] = rows.clone()
+    rewrite(folder, tensors)
+    set_aside = assert_loads_as(folder, quantize(folder, "block fp8")).inventory.set_aside
+    assert set(set_aside) == {"multi-token prediction", "image or audio input"}
 
 
 def test_deepseek_v4_with_four_bit_experts_under_its_own_names(tmp_path):

@@ -172,7 +172,7 @@ class Checkpoint:
             model, loading = type(self.outline).from_pretrained(
                 None if self.scheme else self.name,
                 state_dict=sources if self.scheme else None,
-                config=self._plain_config(),
+                config=copy.deepcopy(self.outline.config),  # for some wrappers, only that of the text model
                 dtype=self.dtype,
                 device_map=device_map,
                 use_safetensors=True,

@@ -92,7 +92,7 @@ def _saved_by_packing(checkpoint: Checkpoint) -> int:
     experts = {module for site in routers.sites for module in site.experts}
     saved = 0.0
     for path, module in routers.layers.named_modules(prefix=routers.layers_path):
-        is_expert = module in experts
+        is_expert = module in experts or path.endswith(".experts")
         if not (is_expert or isinstance(module, nn.Linear)) or is_other_modality(path):
             continue
         if bits := checkpoint.scheme.bits(f"{path}.0.down_proj" if is_expert else path, is_expert):

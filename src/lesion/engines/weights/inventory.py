@@ -65,7 +65,14 @@ class Inventory:
             else:
                 strays.append(key)
         self._require_unpacked()
-        self._require_complete(model)
+        missing = self._missing(model)
+        if missing and strays:
+            raise LesionError(
+                f"{name} stores {len(strays)} tensors under names that transformers does not know for this model, such "
+                f"as {strays[0]}, and lacks {min(missing)}. It was written for other software: use the checkpoint "
+                "that it was made from, or the vllm engine if it is quantized."
+            )
+        require_present(name, missing)
         if strays:
             raise LesionError(
                 f"{name} holds {len(strays)} tensors that its model has no use for, such as {strays[0]}, so scores "
@@ -98,14 +105,14 @@ class Inventory:
                         "to apply. Restore the `quantization_config` in its config.json, or use its unquantized parent."
                     )
 
-    def _require_complete(self, model: Any) -> None:
+    def _missing(self, model: Any) -> list[str]:
         made = {name for target in self.entries for name in self._made_with(target)}
         for tied in model.get_expanded_tied_weights_keys(all_submodels=True).items():
             if made.intersection(tied):
                 made.update(tied)
         optional = model._keys_to_ignore_on_load_missing or ()
-        absent = (name for name in self.wanted if name not in made)
-        require_present(self.name, [name for name in absent if not any(re.search(each, name) for each in optional)])
+        absent = (name for name in self.wanted if name not in made and not is_other_modality(name))
+        return [name for name in absent if not any(re.search(each, name) for each in optional)]
 
     def _require_shapes(self) -> None:
         for target, entries in self._for_text().items():
