@@ -71,6 +71,15 @@ def test_a_worker_left_unmasked_stops_the_run(arguments, tmp_path):
     assert not list(tmp_path.glob("out/scores/*.parquet"))
 
 
+@pytest.mark.parametrize("name", ["hy_v3", "hunyuan_v1_moe"])  # routed before vLLM's router is called, and within it
+def test_external_routing_in_the_transformers_back_end_is_refused_before_the_atlas(name, arguments, tmp_path):
+    save_tiny(name, tmp_path / "model", **SIZES)
+    study = text_study(tmp_path, 'engine = "vllm"' + TOML)
+    with pytest.raises(lesion.LesionError, match='external routing. Set engine = "transformers"'):
+        lesion.run(study, tmp_path / "out", vllm=arguments | {"model_impl": "transformers"})
+    assert not list(tmp_path.glob("out/atlas*"))
+
+
 def test_the_critical_expert_is_found(planted, arguments, tmp_path):
     from studies import planted_study
 

@@ -1,5 +1,6 @@
 """The engine protocol on vLLM: one condition at a time, proved by every worker."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -11,7 +12,7 @@ from lesion.core.attribution import Attribution
 from lesion.core.conditions import BASELINE, Condition
 from lesion.core.errors import LesionError, RunError, first_line
 from lesion.core.experts import spans
-from lesion.core.requests import Completion, Floats, Prompt, Span, Traffic
+from lesion.core.requests import Completion, Floats, NotFiniteError, Prompt, Span, Traffic
 from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.protocol import Advance, Job, Options, Setup
 
@@ -41,11 +42,14 @@ class VllmEngine:
         fixed = FIXED | {"model": checkpoint.name, "dtype": checkpoint.dtype_name, **checkpoint.source}
         if clash := sorted(set(fixed) & set(options.vllm)):
             raise LesionError(f"vLLM's `{clash[0]}` is set by lesion, since the result depends on it. Leave it out.")
+        if not checkpoint.scheme:
+            _ = checkpoint.inventory  # vLLM, too, skips scales that no configuration announces
         for name, value in ENVIRONMENT.items():
             os.environ.setdefault(name, value)
-        import vllm
+        import vllm.v1.engine.exceptions
 
         self.vllm, self.layout, self.tokenizer = vllm, checkpoint.routers.layout, checkpoint.tokenizer
+        self.end_tokens = checkpoint.end_tokens
         settings = {
             "worker_extension_cls": "lesion.engines.vllm.worker.Extension",
             "max_model_len": longest + 1,
@@ -73,10 +77,27 @@ class VllmEngine:
                     "Use the transformers engine for this model."
                 )
         probes = [Span(tuple(text[:64])) for text in sample[:4]]
+        self._try_a_mask(probes[0])
         gaps = self._nll(probes, BASELINE) - np.concatenate([self._nll([span], BASELINE) for span in probes])
         layout = f"tensor parallel {options.tensor_parallel}, pipeline parallel {options.pipeline_parallel}"
         path = f"vllm {self.vllm.__version__}, {layout}" + ", expert parallel" * options.expert_parallel
         return Setup(path, True, BATCH_TOKENS, DECODE_TOKENS, float(np.sqrt(np.mean(gaps**2))))
+
+    def _try_a_mask(self, probe: Span) -> None:
+        """Some of vLLM's models choose their experts before its router is reached. Only a mask shows that."""
+        busiest = self.observe([probe.tokens], lambda _: None).counts[0].argmax(-1).tolist()
+        if self.layout.mask_fault(busiest[:1]):
+            return
+        trial = Condition(
+            "a trial mask", {layer: [each] for layer, each in zip(self.layout.layers, busiest, strict=True)}
+        )
+        try:
+            self._nll([probe], trial)
+        except RunError as error:
+            raise RunError(
+                f"{error} vLLM routes this model out of lesion's reach, as its Transformers back end does with "
+                'external routing. Set engine = "transformers" in the study.'
+            ) from error
 
     def score(self, jobs: Sequence[Job], advance: Advance) -> Iterator[Floats]:
         for job in jobs:
@@ -105,20 +126,40 @@ class VllmEngine:
         return Traffic.joined(parts)
 
     def generate(self, prompts: Sequence[Prompt], conditions: Sequence[Condition]) -> list[list[Completion]]:
+        written = []
+        for condition in conditions:
+            replies = self._replies(prompts, condition, stop=True)
+            # A stop string inside the thinking ends nothing, which vLLM cannot be told.
+            early = [index for index, reply in enumerate(replies) if reply is None]
+            again = self._replies([prompts[index] for index in early], condition, stop=False) if early else []
+            for index, reply in zip(early, again, strict=True):
+                replies[index] = reply
+            written.append([reply for reply in replies if reply])
+        return written
+
+    def _replies(self, prompts: Sequence[Prompt], condition: Condition, stop: bool) -> list[Completion | None]:
+        """None for a reply that a stop string cut off before its body."""
         settings = [
             self.vllm.SamplingParams(
-                max_tokens=each.max_new_tokens, temperature=each.temperature, seed=each.seed, stop=list(each.stop)
+                max_tokens=each.max_new_tokens,
+                temperature=each.temperature,
+                seed=each.seed,
+                stop=list(each.stop) if stop else [],
+                stop_token_ids=self.end_tokens,
+                logprobs=0,
             )
             for each in prompts
         ]
-        written = []
-        for condition in conditions:
-            results, _ = self._run([prompt.tokens for prompt in prompts], settings, condition)
-            outputs = zip(prompts, (result.outputs[0] for result in results), strict=True)
-            written.append(
-                [each.completed(self.tokenizer, out.token_ids, out.finish_reason == "stop") for each, out in outputs]
-            )
-        return written
+        results, _ = self._run([prompt.tokens for prompt in prompts], settings, condition)
+        replies: list[Completion | None] = []
+        for prompt, output in zip(prompts, (result.outputs[0] for result in results), strict=True):
+            if not math.isfinite(output.cumulative_logprob):
+                raise NotFiniteError
+            by_string = isinstance(output.stop_reason, str)
+            ended = output.finish_reason == "stop" and not by_string
+            reply = prompt.completed(self.tokenizer, output.token_ids[:-1] if ended else output.token_ids, ended)
+            replies.append(None if by_string and reply.cut_off else reply)
+        return replies
 
     def attribute(self, texts: Sequence[Sequence[int]], asked: Attribution, advance: Advance) -> Floats:
         raise LesionError("vLLM takes no gradients.")
@@ -141,7 +182,10 @@ class VllmEngine:
     ) -> tuple[Any, Any]:
         experts = {str(layer): members for layer, members in condition.experts.items()}
         self.llm.collective_rpc("lesion_begin", args=(condition.name, experts, condition.operator, observe))
-        results = self.llm.generate([{"prompt_token_ids": list(text)} for text in texts], settings, use_tqdm=False)
+        try:
+            results = self.llm.generate([{"prompt_token_ids": list(text)} for text in texts], settings, use_tqdm=False)
+        except self.vllm.v1.engine.exceptions.EngineDeadError as error:
+            raise RunError("vLLM stopped while it ran this model. Its log above has the cause.") from error
         reports = self.llm.collective_rpc("lesion_report")
         due = self.layout.active * sum(
             len(each.prompt_token_ids) + len(each.outputs[0].token_ids) - 1 for each in results

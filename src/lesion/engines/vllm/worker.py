@@ -55,7 +55,10 @@ class Hooks:
 
     def masked_logits(self, layer: int, logits: Tensor) -> Tensor:
         mask = self.edits.get(layer, UNTOUCHED).mask
-        return logits if mask is None else logits.masked_fill(mask[:, :-1], -inf)
+        # A model that has routed already passes its k weights here. The leak is counted, and stops the run.
+        if mask is None or logits.shape[-1] != self.layout.experts:
+            return logits
+        return logits.masked_fill(mask[:, :-1], -inf)
 
     def _route(
         self, layer: int, original: Any, hidden_states: Tensor, router_logits: Tensor, *args: Any, **kwargs: Any
