@@ -327,6 +327,11 @@ def test_calls_whose_real_tokens_cannot_be_known_are_refused_and_leave_no_count(
     assert_recorded(routing, model, ITEMS[:1])
 
 
+def test_generation_is_not_recorded_through_a_part_of_the_model(model):
+    with pytest.raises(lesion.LesionError, match="Pass the whole model"), lesion.record(model.model):
+        model.generate(IDS, max_new_tokens=2, num_beams=2)
+
+
 def test_the_data_frame_has_a_row_for_each_token_layer_and_expert():
     model, tokenizer = tiny("deepseek_v3"), byte_tokenizer()
     with lesion.record(model, tokens=True) as routing, lesion.record(model) as counts_only:

@@ -69,6 +69,8 @@ class RealTokens:
         mask = generation.attention_mask if generation else given.get("attention_mask")
         cache = given.get("cache", given.get("past_key_values"))
         past = 0 if cache is None else int(cache.get_seq_length())
+        if past and not isinstance(self.model, GenerationMixin):
+            refuse("in the body of a model whose `generate` it cannot see", "Pass the whole model.")
         if mask is None:
             if ids is not None and not generation:
                 self._require_no_padding(ids)
