@@ -1,6 +1,7 @@
 """Checkpoints as people bring them."""
 
 import re
+from contextlib import closing
 
 import pytest
 import torch
@@ -8,13 +9,18 @@ import transformers
 from architectures import plain_nll, random_items, save_tiny
 from huggingface_hub import utils as hub
 from quantizers import edit_json, rewrite, tensors_in
+from safetensors.torch import save_file
+from studies import text_study
 
 import lesion
+from lesion.core.conditions import BASELINE
+from lesion.core.requests import Span
 from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.choice import open_transformers
+from lesion.engines.hf.engine import TransformersEngine
 from lesion.engines.hf.opening import choose_device, place, require_room
 from lesion.engines.hf.streaming.model import StreamedModel
-from lesion.engines.protocol import Options
+from lesion.engines.protocol import Job, Options
 
 ITEMS = random_items(9, 4)
 
@@ -40,14 +46,16 @@ def test_a_folder_that_has_moved_is_not_taken_for_a_private_model(name, tmp_path
         Checkpoint(name.format(tmp_path))
 
 
-def test_loading_is_silent_and_leaves_transformers_settings_as_found(folder, capfd):
+def test_loading_is_silent_and_a_run_leaves_transformers_settings_as_found(folder, capfd):
     def settings():
         logging = transformers.logging
         return logging.get_verbosity(), logging.is_progress_bar_enabled(), hub.are_progress_bars_disabled()
 
     before, _ = settings(), capfd.readouterr()
     Checkpoint(str(folder)).load("cpu")
-    assert settings() == before and capfd.readouterr().err == ""
+    assert capfd.readouterr().err == ""
+    lesion.run(text_study(folder.parent), folder.parent / "out", until="atlas", progress=False)
+    assert settings() == before
 
 
 def resident(folder):
@@ -111,6 +119,26 @@ def test_tensors_that_scoring_never_needs_are_accounted_for(name, extra, config,
     assert Checkpoint(str(tmp_path)).inventory.set_aside.total() == 1
     assert plain_nll(resident(tmp_path), ITEMS[0]) == plain_nll(model, ITEMS[0])
     streamed(tmp_path)
+
+
+@pytest.mark.parametrize("setting", ["output_router_logits", "output_hidden_states", "output_attentions"])
+@pytest.mark.parametrize("streams", [False, True])
+def test_what_config_json_asks_to_return_changes_no_score(setting, streams, folder):
+    expected = plain_nll(resident(folder), ITEMS[0])
+    edit_json(folder / "config.json", **{setting: True})
+    checkpoint = Checkpoint(str(folder))
+    model = StreamedModel(checkpoint, torch.device("cpu")) if streams else checkpoint.load("cpu")
+    with closing(TransformersEngine(model, ITEMS, 0)) as engine:
+        scores = next(engine.score([Job([Span(tuple(ITEMS[0]))], [BASELINE])], lambda _: None))
+    assert scores.mean() == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_weights_that_config_json_names_are_the_ones_checked(folder):
+    tensors = tensors_in(folder)
+    rewrite(folder, tensors, transformers_weights="other.safetensors")
+    save_file(tensors | {"stray.weight": torch.ones(1)}, folder / "other.safetensors")
+    with pytest.raises(lesion.LesionError, match="stray.weight"):
+        resident(folder)
 
 
 def test_a_folder_with_an_adapter_is_refused(folder):

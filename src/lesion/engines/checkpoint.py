@@ -44,7 +44,7 @@ class Checkpoint:
             config_file = cached_file(name, "config.json", revision=revision)
             if config_file and not self.local:
                 self.commit = Path(config_file).parent.name
-            if self.local and self._file("adapter_config.json"):
+            if self._file("adapter_config.json"):
                 raise LesionError(
                     f"{name} holds a PEFT adapter, which a study does not apply. Save `model.merge_and_unload()` and "
                     "its tokenizer to a new folder, and name that."
@@ -202,10 +202,12 @@ class Checkpoint:
 
     def weight_files(self) -> list[str]:
         with self.explained():
-            if single := self._file("model.safetensors"):
-                return [single]
-            if index := self._file(WEIGHT_INDEX):
-                return list(get_checkpoint_shard_files(self.name, index, revision=self.commit)[0])
+            named = getattr(self.config, "transformers_weights", None)  # which transformers reads in place of its own
+            found = self._file(named) if named else self._file("model.safetensors") or self._file(WEIGHT_INDEX)
+            if found and found.endswith(".safetensors"):
+                return [found]
+            if found and found.endswith(".safetensors.index.json"):
+                return list(get_checkpoint_shard_files(self.name, found, revision=self.commit)[0])
         raise LesionError(
             f"Found no safetensors weights for {self.name}, and lesion never loads pickle. Check the network, or "
             "convert the model with save_pretrained."

@@ -82,8 +82,8 @@ class RealTokens:
     def _require_no_padding(self, ids: Tensor) -> None:
         """Padding on the right does no harm to a forward pass, so it often comes with no mask."""
         holders = (getattr(self.model, "generation_config", None), self.model.config.get_text_config())
-        for pad in {getattr(holder, "pad_token_id", None) for holder in holders} - {None}:
-            padded = ids[:, -1] == pad
+        for pad in (getattr(holder, "pad_token_id", None) for holder in holders):
+            padded = ids[:, -1].eq(-1 if pad is None else pad)
             if padded.any() and not padded.all():
                 refuse("in a batch that seems padded and has no attention mask", "Pass attention_mask.")
 

@@ -74,7 +74,7 @@ def require_no_virtual_tokens(model: Any, function: str) -> None:
 
 def _adapters(module: nn.Module) -> list[Any]:
     """The configurations of the PEFT adapters that are active."""
-    holders = (each for each in module.modules() if type(each).__module__ == "peft.peft_model")
+    holders: list[Any] = [each for each in module.modules() if type(each).__module__ == "peft.peft_model"]
     return [holder.peft_config[name] for holder in holders for name in holder.active_adapters]
 
 

@@ -89,7 +89,7 @@ def _read(engine: TransformersEngine, checkpoint: Checkpoint, in_chat: bool) -> 
     tokenizer = checkpoint.tokenizer
     whole = encode(tokenizer, "", PASSAGE).span.tokens
     start = whole[: -len(tokenizer(PASSAGE, add_special_tokens=False)["input_ids"])]
-    own = whole[len(start) :][: min(MOST_TOKENS, (checkpoint.context_length or math.inf) // 2)]
+    own = whole[len(start) :][: min(MOST_TOKENS, (checkpoint.context_length or 2 * MOST_TOKENS) // 2)]
     # The passage's first token is never scored, so that both figures are of the same tokens.
     spans = {"without": Span(own)}
     if opening := start or (() if tokenizer.bos_token_id is None else (tokenizer.bos_token_id,)):

@@ -13,6 +13,7 @@ from math import ceil
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.integrations.mxfp4 import FP4_VALUES, convert_moe_packed_tensors
 
@@ -137,7 +138,10 @@ def _nibbles(packed: Tensor) -> Tensor:
 
 
 def _fp4(packed: Tensor) -> Tensor:
-    return torch.tensor(FP4_VALUES)[_nibbles(packed).int()]
+    pairs = torch.tensor(FP4_VALUES)[_nibbles(torch.arange(256, dtype=torch.uint8)[:, None]).long()]  # [256, 2]
+    # One look-up of eight bytes for each pair is several times faster than one for each value.
+    found = pairs.view(torch.int64).flatten().index_select(0, packed.view(torch.uint8).flatten().int())
+    return found.view(torch.float32).view(*packed.shape[:-1], -1)
 
 
 def _integers(bits: int, packed: Tensor) -> Tensor:
@@ -164,9 +168,8 @@ def _block(weight: torch.Size, grid: tuple[int, ...], declared: list[Block]) -> 
 
 
 def _unpack(recipe: Recipe, tensors: Tensors, shape: torch.Size, block: Block) -> Tensor:
-    def spread(grid: Tensor) -> Tensor:
-        tall = grid.repeat_interleave(block[0], -2)[..., : shape[-2], :]  # [R, column blocks]
-        return tall.repeat_interleave(block[1], -1)[..., : shape[-1]]  # [R, C]
+    def for_each_row(grid: Tensor) -> Tensor:
+        return grid.repeat_interleave(block[0], -2)[..., : shape[-2], :, None]  # [R, column blocks, 1]
 
     scale = tensors[recipe.scale].read()
     if scale.dtype == torch.uint8:  # a bare exponent
@@ -177,9 +180,13 @@ def _unpack(recipe: Recipe, tensors: Tensors, shape: torch.Size, block: Block) -
     if recipe.over:
         scale = scale / tensors[recipe.over].read().float().reshape(())
     values = recipe.decode(tensors[recipe.codes].read())[..., : shape[-1]]
+    if short := -shape[-1] % block[1]:
+        values = F.pad(values, (0, short))
+    values = values.unflatten(-1, (-1, block[1]))  # [R, column blocks, block width]
     if recipe.zero:
         zero = tensors[recipe.zero].read()
         if zero.dtype == torch.int32:  # packed as the codes are, but down the rows
             zero = recipe.decode(zero.mT).mT[..., : scale.shape[-2], :]
-        values = values - spread(zero.float().reshape(scale.shape))
-    return values * spread(scale)
+        values -= for_each_row(zero.float().reshape(scale.shape))
+    values *= for_each_row(scale)
+    return values.flatten(-2)[..., : shape[-1]]
