@@ -1,7 +1,7 @@
 """A pruned checkpoint, loaded by stock transformers, against experts deleted in memory."""
 
 import json
-import re
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,8 +12,7 @@ import transformers
 from architectures import byte_tokenizer, candidates, random_items, save_tiny, small_config, tiny, without_experts
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import load_file, save_file
-from test_quantized import FORMATS
+from quantizers import FORMATS, quantize, quantize_gpt_oss, rewrite, tensors_in
 
 import lesion
 from lesion.core.experts import Layout, from_pairs, pairs
@@ -39,22 +38,10 @@ def saved(model, folder, **how):
     return Checkpoint(str(folder))
 
 
-def stock(kind, folder):
-    model, loading = kind.from_pretrained(folder, output_loading_info=True)
+def stock(kind, folder, **how):
+    model, loading = kind.from_pretrained(folder, output_loading_info=True, **how)
     assert not any(loading.values()), loading
     return model
-
-
-def stored(folder):
-    return {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
-
-
-def rewrite(folder, weights, **settings):
-    for file in folder.glob("model*"):
-        file.unlink()
-    save_file({key: tensor.contiguous() for key, tensor in weights.items()}, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | settings))
-    return Checkpoint(str(folder))
 
 
 def assert_equals_mask(kind, source, out, dropped, **tolerance):
@@ -88,7 +75,7 @@ def test_pruning_equals_deletion(name, tmp_path):
 def test_experts_stored_in_one_tensor_are_pruned_too(name, tmp_path):
     model = tiny(name)
     checkpoint = saved(model, tmp_path / "source", save_original_format=False)
-    assert any(key.endswith("experts.gate_up_proj") for key in stored(tmp_path / "source"))
+    assert any(key.endswith("experts.gate_up_proj") for key in tensors_in(tmp_path / "source"))
     prune(checkpoint, even(checkpoint), tmp_path / "out", UNPROVED)
     expected = without_experts(name, model, even(checkpoint)).state_dict()
     torch.testing.assert_close(stock(type(model), tmp_path / "out").state_dict(), expected, atol=0, rtol=0)
@@ -122,7 +109,7 @@ def test_a_streamed_model_is_written_in_shards_and_proved(tmp_path, monkeypatch)
 
     assert pruned.proof.dtype == "float32" and pruned.proof.largest_gap < 1e-5 < pruned.proof.median_effect
     assert len(list(out.glob("*.safetensors"))) > 3 and list(out.parent.iterdir()) == [out]
-    assert {tensor.dtype for tensor in stored(out).values()} == {torch.bfloat16}
+    assert {tensor.dtype for tensor in tensors_in(out).values()} == {torch.bfloat16}
     assert stock(type(model), out).generation_config.temperature == 0.3
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template == "{{ messages }}"
     config = json.loads((out / "config.json").read_text())
@@ -139,49 +126,62 @@ def streaming(place):
 
 def test_draft_layers_with_experts_are_left_out(tmp_path):
     save_tiny("glm4_moe_lite", tmp_path / "source")
-    weights = stored(tmp_path / "source")
+    weights = tensors_in(tmp_path / "source")
     draft = {key.replace("layers.3.", "layers.4."): each.clone() for key, each in weights.items() if "layers.3." in key}
-    checkpoint = rewrite(tmp_path / "source", weights | draft, num_nextn_predict_layers=1)
+    rewrite(tmp_path / "source", weights | draft, num_nextn_predict_layers=1)
+    checkpoint = Checkpoint(str(tmp_path / "source"))
     assert prune(checkpoint, even(checkpoint), tmp_path / "out", UNPROVED).draft_layers_dropped
-    assert not draft.keys() & stored(tmp_path / "out").keys()
+    assert not draft.keys() & tensors_in(tmp_path / "out").keys()
     assert json.loads((tmp_path / "out" / "config.json").read_text())["num_nextn_predict_layers"] == 0
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_quantized_experts_keep_their_scales(name, source, tmp_path):
-    if name == "nvfp4":
-        pytest.importorskip("compressed_tensors")
-    quantize, settings, _ = FORMATS[name]
-    weights = {}
-    for key, weight in stored(tmp_path / "source").items():
-        parts = quantize(weight) if key.endswith("_proj.weight") else {"weight": weight.bfloat16()}
-        weights |= {key.removesuffix("weight") + part: value for part, value in parts.items()}
-    checkpoint = rewrite(tmp_path / "source", weights, quantization_config=settings, dtype="bfloat16")
-    assert prune(checkpoint, even(checkpoint), tmp_path / "out", Settings()).proof
-    found = stored(tmp_path / "out")
-    moved = [key for key in weights if "layers.0.mlp.experts.6." in key]  # 0 and 5 are gone
-    assert len(moved) >= 6 and not any(".experts.9." in key for key in found)
-    for key in moved:
-        assert found[key.replace(".6.", ".4.")].view(torch.uint8).equal(weights[key].view(torch.uint8))
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("qwen3_moe", "block fp8"), ("qwen3_moe", "int4"), ("deepseek_v4", "fp4 under fp8"), ("gpt_oss", "mxfp4")],
+)
+def test_quantized_experts_keep_their_stored_bits(name, kind, tmp_path):
+    source, twin = tmp_path / "source", tmp_path / "twin"
+    model = save_tiny(name, source, **({"intermediate_size": 32} if name == "gpt_oss" else {}))
+    shutil.copytree(source, twin)
+    rewrite(twin, quantize_gpt_oss(source) if kind == "mxfp4" else quantize(source, kind))
+    checkpoint = Checkpoint(str(source))
+    assert prune(checkpoint, even(checkpoint), tmp_path / "out", Settings()).proof.dtype == "float32"
+    assert {each.dtype for each in tensors_in(tmp_path / "out").values()} == {
+        each.dtype for each in tensors_in(source).values()
+    }
+    expected = type(model).from_pretrained(twin).state_dict()
+    for layer, gone in even(checkpoint).items():
+        for key in [key for key in expected if f"layers.{layer}.mlp." in key and len(expected[key]) == 12]:
+            expected[key] = expected[key][[expert for expert in range(12) if expert not in gone]]
+    if kind == "mxfp4":
+        found = stock(type(model), tmp_path / "out", quantization_config=transformers.Mxfp4Config(dequantize=True))
+    else:
+        found = Checkpoint(str(tmp_path / "out")).load("cpu")
+    torch.testing.assert_close(found.float().state_dict(), expected, atol=1e-7, rtol=1e-6)
 
 
-def test_gpt_oss_is_pruned_as_published_in_mxfp4(tmp_path):
-    saved(tiny("gpt_oss", intermediate_size=32).bfloat16(), tmp_path / "source")
-    weights, stream = stored(tmp_path / "source"), torch.Generator().manual_seed(0)
-    for key in [key for key in weights if re.search(r"experts\.\w+_proj$", key)]:
-        experts, inputs, outputs = weights.pop(key).shape
-        shape = (experts, outputs, inputs // 32)
-        weights[f"{key}_blocks"] = torch.randint(256, (*shape, 16), generator=stream, dtype=torch.uint8)
-        weights[f"{key}_scales"] = torch.randint(121, 124, shape, generator=stream, dtype=torch.uint8)
-    checkpoint = rewrite(tmp_path / "source", weights, quantization_config={"quant_method": "mxfp4"})
-    prune(checkpoint, even(checkpoint), tmp_path / "out", UNPROVED)
-    unpacked = {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
-    whole, left = (
-        transformers.GptOssForCausalLM.from_pretrained(tmp_path / name, **unpacked).model.layers[0].mlp.experts
-        for name in ("source", "out")
-    )
-    expected = {key: weight[[1, 2, 3, 4, 6, 7, 8, 9, 11]] for key, weight in whole.state_dict().items()}
-    torch.testing.assert_close(dict(left.state_dict()), expected, atol=0, rtol=0)
+def test_command_a_plus_with_its_routers_biases_of_zero(tmp_path):
+    save_tiny("cohere2_vision", tmp_path / "source")
+    quantize(tmp_path / "source", "w4a4")
+    weights = tensors_in(tmp_path / "source")
+    biases = {key.replace("weight", "bias"): torch.zeros(12) for key in weights if key.endswith("mlp.gate.weight")}
+    rewrite(tmp_path / "source", weights | biases)
+    checkpoint = Checkpoint(str(tmp_path / "source"))
+    assert prune(checkpoint, even(checkpoint), tmp_path / "out", Settings()).proof.largest_gap < 1e-5
+    assert {len(each) for key, each in tensors_in(tmp_path / "out").items() if key in biases} == {9}
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"quant_method": "awq", "bits": 4}, "does not know how awq"),
+        (FORMATS["block fp8"][1] | {"modules_to_not_convert": ["model.layers.0.mlp.experts.3"]}, "by their number"),
+    ],
+)
+def test_quantization_that_pruning_could_break_is_refused(settings, cause, source, tmp_path):
+    rewrite(tmp_path / "source", tensors_in(tmp_path / "source"), quantization_config=settings)
+    with pytest.raises(lesion.LesionError, match=cause):
+        prune(Checkpoint(source.name), even(source), tmp_path / "out", UNPROVED)
 
 
 def test_a_wrong_cut_fails_the_proof_and_leaves_nothing(source, tmp_path, monkeypatch):

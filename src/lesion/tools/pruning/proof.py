@@ -53,7 +53,7 @@ def opened(checkpoint: Checkpoint, options: Options, spans: Sequence[Span]) -> I
 def measure_source(checkpoint: Checkpoint, dropped: ExpertSet, options: Options) -> Reference:
     """In float32 where it can be had: in half precision, rounding is as large as the effect of a small family."""
     spans, conditions = _spans(checkpoint), [BASELINE, Condition("the dropped experts", dropped)]
-    if not checkpoint.quantization and checkpoint.dtype_name != "float32":
+    if checkpoint.dtype_name != "float32":
         exact = Checkpoint(checkpoint.name, checkpoint.commit or "main", "float32", checkpoint.remote_code)
         try:
             return Reference("float32", spans, *_token_nll(exact, options, spans, conditions))

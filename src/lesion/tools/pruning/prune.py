@@ -41,6 +41,7 @@ def prune(checkpoint: Checkpoint, family: ExpertSet, out: Path, settings: Settin
     fitting.require_prunable(layout)
     count = fitting.count_to_drop(layout, family, settings.fit)
     left = layout.experts - count
+    _require_understood(checkpoint)
     tensors = stored_tensors(checkpoint)
     drafts = draft_keys(checkpoint, tensors)
     bytes_before = _weight_bytes(checkpoint)
@@ -63,6 +64,7 @@ def prune(checkpoint: Checkpoint, family: ExpertSet, out: Path, settings: Settin
         with progress.stage("Writing", len(copies)) as advance:
             shard_bytes = min(writing.SHARD_BYTES, (options.memory or 2**62) // 2)
             writing.write_weights(copies, folder, shard_bytes, advance)
+        _require_understood(smaller)
         if reference:
             progress.note("Running the pruned model")
         pruned = Pruned(
@@ -82,6 +84,16 @@ def prune(checkpoint: Checkpoint, family: ExpertSet, out: Path, settings: Settin
         )
         write_card(folder / "README.md", pruned)
     return pruned
+
+
+def _require_understood(checkpoint: Checkpoint) -> None:
+    """Every stored tensor must have its place and its size, or the cut could miss one."""
+    if checkpoint.scheme and not checkpoint.scheme.can_unpack:
+        raise LesionError(
+            f"{checkpoint.name} cannot be pruned: lesion does not know how {checkpoint.quantization} stores weights. "
+            "Prune the model that it was made from, and quantize the result."
+        )
+    _ = checkpoint.inventory
 
 
 def _weight_bytes(checkpoint: Checkpoint) -> int:

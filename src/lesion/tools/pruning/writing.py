@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 from huggingface_hub import snapshot_download
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from lesion.core.errors import LesionError, RunError, first_line
@@ -23,7 +23,13 @@ from lesion.tools.pruning.tensors import Copy
 
 SHARD_BYTES = 10**9
 COMPANIONS = [
-    *("generation_config.json", "*processor_config.json", "chat_template*", "additional_chat_templates/*"),
+    *(
+        "generation_config.json",
+        "hf_quant_config.json",
+        "*processor_config.json",
+        "chat_template*",
+        "additional_chat_templates/*",
+    ),
     *("tokenizer*", "vocab*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
     *("*.model", "*.tiktoken", "*.py", "LICEN[CS]E*", "NOTICE*", "USAGE_POLICY*", "USE_POLICY*", "README.md"),
 ]
@@ -119,18 +125,13 @@ def write_weights(copies: Sequence[Copy], folder: Path, shard_bytes: int, advanc
 def _shards(copies: Sequence[Copy], shard_bytes: int) -> Iterator[dict[str, torch.Tensor]]:
     shard: dict[str, torch.Tensor] = {}
     held = 0
-    with ExitStack() as stack:
-        files = {
-            file: stack.enter_context(safe_open(file, "pt", backend="pread"))
-            for file in {copy.source.file for copy in copies}
-        }
-        for copy in copies:
-            tensor = files[copy.source.file].get_tensor(copy.source.key)
-            if copy.rows is not None:
-                tensor = tensor.index_select(copy.dim, torch.tensor(copy.rows))
-            if shard and held + tensor.nbytes > shard_bytes:
-                yield shard
-                shard, held = {}, 0
-            shard[copy.key] = tensor
-            held += tensor.nbytes
+    for copy in copies:
+        tensor = copy.source.read()
+        if copy.rows is not None:
+            tensor = tensor.index_select(copy.dim, torch.tensor(copy.rows))
+        if shard and held + tensor.nbytes > shard_bytes:
+            yield shard
+            shard, held = {}, 0
+        shard[copy.key] = tensor
+        held += tensor.nbytes
     yield shard
