@@ -1,10 +1,11 @@
-"""Stock transformers at its best: sdpa, length-sorted padded batches, and no mask to pay for."""
+"""transformers at its best: its default attention, length-sorted padded batches, and no mask to pay for."""
 
 import time
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch._dynamo.utils import counters
 
 
 def timed(work):
@@ -33,20 +34,21 @@ def peer_nll(model, items, budget):
     return torch.cat(results).cpu().numpy()[np.argsort(order)]
 
 
-def best_peer(model, items, budgets, implementations):
-    """Tokens a second, and the settings that gave them. Leaves the model on the best experts implementation."""
+def peer_rates(model, items, budgets):
+    """Tokens a second at each batch size that fits."""
     rates = {}
-    for implementation in implementations:
-        model.set_experts_implementation(implementation)
-        for budget in budgets:
-            try:
-                if model.device.type == "cuda":
-                    peer_nll(model, items, budget)  # attention plans each new batch shape once
-                rates[implementation, budget] = (
-                    sum(map(len, items)) / timed(lambda b=budget: peer_nll(model, items, b))[0]
-                )
-            except torch.OutOfMemoryError:
-                break
-    best = max(rates, key=rates.get)
-    model.set_experts_implementation(best[0])
-    return rates[best], best
+    for budget in budgets:
+        try:
+            graphs = counters["stats"]["unique_graphs"]
+            seconds = timed(lambda b=budget: peer_nll(model, items, b))[0]
+            if counters["stats"]["unique_graphs"] > graphs:  # compiling is not counted against the peer
+                seconds = timed(lambda b=budget: peer_nll(model, items, b))[0]
+        except torch.OutOfMemoryError:
+            break
+        rates[budget] = sum(map(len, items)) / seconds
+    return rates
+
+
+def compile_layers(model):
+    for layer in model.get_decoder().layers:
+        layer.compile(dynamic=True)

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -11,9 +12,9 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lesion
-from lesion.core.batching import batches
+from lesion.core.batching import batches, like_lengths
 from lesion.core.conditions import BASELINE, Condition
-from lesion.core.requests import Prompt, Span
+from lesion.core.requests import Prompt, Span, span_means
 from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.hf.engine import TransformersEngine
 from lesion.engines.hf.fast import cpu
@@ -36,6 +37,61 @@ def test_batches_hold_every_item_once_within_the_budget(lengths, budget, padded)
     assert sorted(index for group in groups for index in group) == list(range(len(lengths)))
     for sizes in ([lengths[index] for index in group] for group in groups):
         assert len(sizes) == 1 or (len(sizes) * max(sizes) if padded else sum(sizes)) <= budget
+
+
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=8), st.integers(0, 300))
+def test_no_way_to_split_by_length_pads_less(lengths, overhead):
+    def cost(groups):
+        return sum(overhead + len(group) * max(group) for group in groups if len(group))
+
+    groups, ordered = like_lengths(lengths, overhead), np.sort(lengths)
+    assert sorted(index for group in groups for index in group) == list(range(len(lengths)))
+    ways = [np.split(ordered, np.flatnonzero(cuts)) for cuts in product((0, 1), repeat=len(lengths))]
+    assert cost([[lengths[index] for index in group] for group in groups]) == min(map(cost, ways))
+
+
+def test_a_padded_model_runs_a_job_in_batches_of_like_length(monkeypatch):
+    model, items = tiny("deepseek_v32", num_hidden_layers=2), random_items(4, 300, 9, 6, 280, 5)
+    engine, shapes, score = TransformersEngine(model, items, 0), [], Runner.score
+    monkeypatch.setattr(Runner, "score", lambda r, tasks, a: shapes.append(tasks[0].batch.shape) or score(r, tasks, a))
+    spans = [Span(tuple(item), start=2) for item in items]
+    scores = next(engine.score([Job(spans, [BASELINE])], silently))
+    assert shapes == [(2, 299), (4, 8)]
+    np.testing.assert_allclose(span_means(scores, spans)[0], [plain_nll(model, item, 2) for item in items], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("llama4_text", dict(attention_chunk_size=30, floor_scale=28, attn_scale=5.0)),
+        ("gpt_oss", dict(sliding_window=30)),
+        ("qwen2_moe", {}),
+        ("qwen3_5_moe_text", {}),
+        ("granitemoehybrid", {}),
+        ("minimax", {}),
+    ],
+)
+def test_packed_texts_longer_than_the_self_tests_score_as_they_do_alone(name, settings):
+    model, items = tiny(name, **settings), random_items(9, 150, 40, 3, 70)
+    for key, weight in model.named_parameters():
+        if weight.ndim > 1 or "sinks" in key or "bias" in key:
+            weight.data.normal_(0, 0.2)  # so that attention weighs in the result
+    assert TransformersEngine(model, items, 0).setup.packed
+    np.testing.assert_allclose(lesion.nll(model, items)[0], [plain_nll(model, item) for item in items], atol=1e-5)
+
+
+def test_gemma_4_streams_unless_its_layers_share_keys(tmp_path):
+    items, job = random_items(9, 4), [Condition("a", {1: [2]}), BASELINE]
+    model = save_tiny("gemma4_text", tmp_path / "plain")
+    engine = TransformersEngine(StreamedModel(Checkpoint(str(tmp_path / "plain")), torch.device("cpu")), items, 0)
+    spans = [Span(tuple(item)) for item in items]
+    scores = span_means(next(engine.score([Job(spans, job)], silently)), spans)
+    engine.close()
+    with lesion.mask(model, {1: [2]}):
+        np.testing.assert_allclose(scores[0], [plain_nll(model, item) for item in items], atol=1e-5)
+    np.testing.assert_allclose(scores[1], [plain_nll(model, item) for item in items], atol=1e-5)
+    sharing = tiny("gemma4_text", num_kv_shared_layers=2, layer_types=["sliding_attention", "full_attention"] * 2)
+    assert not TransformersEngine(sharing, items, 0).runner.mode.layerwise
 
 
 @given(st.lists(st.lists(st.integers(3, 6), min_size=2, max_size=6), min_size=1, max_size=5))
@@ -171,7 +227,7 @@ def test_running_out_of_memory_splits_conditions_and_never_batches(monkeypatch):
 
 
 def test_a_wrong_fast_path_is_dropped(monkeypatch):
-    monkeypatch.setattr(cpu, "experts_forward", lambda _, hidden, *__: hidden.roll(1, -1))
+    monkeypatch.setattr(cpu, "experts_forward", lambda _, __, hidden, *___: hidden.roll(1, -1))
     model, items = tiny("granitemoe"), random_items(9)
     assert "library" in TransformersEngine(model, items, 0).setup.path
     assert lesion.nll(model, items)[0, 0] == pytest.approx(plain_nll(model, items[0]), abs=1e-5)

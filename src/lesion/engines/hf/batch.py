@@ -3,8 +3,11 @@
 S spans, R distinct texts, T tokens (padding included), N scored tokens, H hidden size.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -12,7 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lesion.core.batching import batches, like_lengths
 from lesion.core.requests import Ints, Span
+
+MIXER_BATCH = {"cuda": (512, 8192), "cpu": (32, 512)}
+"""For a layer that needs padded rows: what a call costs, and the most that one takes, both in tokens."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,56 @@ class Packing:
     lengths: list[int]
     first: Tensor
     """[T]: for each token, where its own text begins."""
+    positions: Tensor
+    """[T]: its place in that text."""
+
+    @cached_property
+    def host_bounds(self) -> Tensor:
+        """[R + 1]: where each text begins, and the last one ends."""
+        return torch.tensor([0, *self.lengths]).cumsum(0)
+
+    @cached_property
+    def bounds(self) -> Tensor:
+        return self.host_bounds.to(self.first.device)
+
+    @cached_property
+    def padded_rows(self) -> tuple[list[Tensor], Tensor]:
+        """The places of groups of texts as [rows, width], and where each of the T tokens is among them all.
+
+        A row is padded with its own last token.
+        """
+        overhead, most = MIXER_BATCH["cuda" if self.first.is_cuda else "cpu"]
+        lengths, starts = np.array(self.lengths), self.host_bounds.numpy()
+        groups, back, taken = [], np.empty(len(self.first), np.int64), 0
+        for alike in like_lengths(self.lengths, overhead):
+            for part in batches(lengths[alike].tolist(), most, padded=True):
+                texts = np.array(alike)[part]
+                width = lengths[texts].max()
+                groups.append(starts[texts, None] + np.minimum(np.arange(width), lengths[texts, None] - 1))
+                rows = taken + width * np.arange(len(texts))
+                back[_ranges(starts[texts], lengths[texts])] = _ranges(rows, lengths[texts])
+                taken += groups[-1].size
+        device = self.first.device
+        return [torch.from_numpy(group).to(device) for group in groups], torch.from_numpy(back).to(device)
+
+
+_current: ContextVar[Packing | None] = ContextVar("packing", default=None)
+
+
+@contextmanager
+def laid_out_as(packing: Packing | None) -> Iterator[None]:
+    """Tells attention and recurrent layers, deep in the model's own code, where the texts lie."""
+    token = _current.set(packing)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def current_packing() -> Packing:
+    packing = _current.get()
+    assert packing, "a model that is patched for packed texts was given padded ones"
+    return packing
 
 
 class Batch:
@@ -42,8 +99,9 @@ class Batch:
         self.packing: Packing | None = None
         if packed:
             first = np.repeat(self.offsets, widths)
-            self.packing = Packing(self.lengths.tolist(), self._tensor(first.astype(np.int32)))
-            self.inputs["position_ids"] = self._tensor(self.real - first)[None]
+            begins, places = (self._tensor(each.astype(np.int32)) for each in (first, self.real - first))
+            self.packing = Packing(self.lengths.tolist(), begins, places)
+            self.inputs["position_ids"] = places.long()[None]
             # Given a mask, transformers does not search the positions for text boundaries, which waits for the device.
             self.inputs["attention_mask"] = torch.ones(self.shape, dtype=torch.bool, device=device)
 

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from lesion.core.attribution import Attribution
-from lesion.core.batching import batches
+from lesion.core.batching import batches, like_lengths
 from lesion.core.conditions import BASELINE, Condition
 from lesion.core.errors import RunError
 from lesion.core.requests import Completion, Floats, Prompt, Span, Traffic
 from lesion.engines.hf import attribution, generation
 from lesion.engines.hf.batch import Batch
 from lesion.engines.hf.fast import cpu
-from lesion.engines.hf.memory import footprint, free_memory
+from lesion.engines.hf.memory import footprint, free_memory, kind
 from lesion.engines.hf.plan import ExecutionMode, Plan
 from lesion.engines.hf.runner import Runner, Task, device_of
 from lesion.engines.hf.selftest import choose_plan
@@ -29,9 +29,12 @@ from lesion.engines.protocol import Advance, Job, Setup
 from lesion.routing.outputs import output_sizes
 from lesion.routing.sites import Site, find_routers
 from lesion.routing.tally import Tally
+from lesion.routing.wrappers import structure
 
 WORTH_COMPILING = 1e14
 """Operations. A shorter job ends on the library's path in less time than the kernels take to load."""
+BATCH_OVERHEAD = {"cuda": 1024, "cpu": 128}
+"""About what one more batch costs, in tokens: its launches, and a read of the weights."""
 
 _plans: WeakKeyDictionary[Any, dict[Any, Plan]] = WeakKeyDictionary()
 
@@ -69,7 +72,8 @@ class TransformersEngine:
         if device.type == "cpu" and not (memory or self.streamed):
             cpu.keep_freed_memory()
         fast, notes = _can_go_fast(model, 2 * self.footprint.active_parameters * token_passes)
-        known, key = _plans.setdefault(model, {}), (device, model.get_input_embeddings().weight.dtype, fast)
+        known = _plans.setdefault(model, {})
+        key = (device, model.get_input_embeddings().weight.dtype, fast, structure(model))
         if key not in known:
             known[key] = choose_plan(model, routers, hold, sample, fast)
         plan = known[key]
@@ -77,6 +81,8 @@ class TransformersEngine:
         notes += plan.notes
         if plan.mode.fused and (gap := self.runner.fusion.gap):
             notes.append(f"The experts take transformers' own path: {gap}.")
+        if plan.mode.fused and self.runner.recurrent.lacks_library:
+            notes.append("This model's recurrent layers run much faster with lesion's `recurrent` extra installed.")
         if self.streamed:
             notes.append("Weights are streamed one layer at a time.")
         self.setup = Setup(
@@ -89,18 +95,27 @@ class TransformersEngine:
         )
 
     def score(self, jobs: Sequence[Job], advance: Advance) -> Iterator[Floats]:
-        rows: list[Floats] = []
-        for wave in self._waves(jobs):
-            for piece, scores in zip(wave, self._score_wave(wave, advance), strict=True):
-                rows.append(scores[1:] if piece.job.prune else scores)
-                if piece.ends_job:
-                    yield np.concatenate(rows)
-                    rows = []
+        groups = [self._alike([len(span.tokens) for span in job.spans]) for job in jobs]
+        parts = [
+            replace(job, spans=[job.spans[index] for index in group])
+            for job, alike in zip(jobs, groups, strict=True)
+            for group in alike
+        ]
+        scores = self._score_batches(parts, advance)
+        for job, alike in zip(jobs, groups, strict=True):
+            order = [index for group in alike for index in group]
+            owners = np.repeat(order, [job.spans[index].scored for index in order])  # each column's span
+            yield np.concatenate([next(scores) for _ in alike], 1)[:, owners.argsort(kind="stable")]
 
     def observe(self, texts: Sequence[Sequence[int]], advance: Advance, condition: Condition = BASELINE) -> Traffic:
         distinct = list(dict.fromkeys(map(tuple, texts)))
         # Measuring each expert's output takes more memory for each token.
-        groups = batches([len(text) for text in distinct], self.setup.batch_tokens // 2, not self.setup.packed)
+        lengths = [len(text) for text in distinct]
+        groups = [
+            [group[at] for at in alike]
+            for group in batches(lengths, self.setup.batch_tokens // 2, not self.setup.packed)
+            for alike in self._alike([lengths[index] for index in group])
+        ]
         jobs = [Job([Span((*distinct[index], 0)) for index in group], [condition]) for group in groups]
         seen = Traffic.joined([part for wave in self._waves(jobs) for part in self._observe_wave(wave, advance)])
         place = {distinct[index]: at for at, index in enumerate(index for group in groups for index in group)}
@@ -121,15 +136,34 @@ class TransformersEngine:
             self.streamed.close()
 
     def _path(self) -> str:
-        runner = self.runner
-        experts = "library"
+        runner, on_gpu = self.runner, self.runner.device.type == "cuda"
+        parts = [f"transformers on {runner.device.type}", "packed" if runner.mode.packed else "padded by length"]
         if runner.mode.fused and not runner.fusion.gap:
-            experts = "Triton" if runner.device.type == "cuda" else "sorted"
-        parts = [f"transformers on {runner.device.type}", "packed" if runner.mode.packed else "padded"]
-        parts.append(f"{experts} experts")
+            parts.append("Triton experts" if on_gpu else "sorted experts")
+        else:
+            parts.append("library experts")
+        if runner.mode.fused and on_gpu:
+            parts.append("Triton layers")
+        if runner.recurrent.has_library:
+            parts.append("flash-linear-attention")
         if self.streamed:
             parts.append("streamed")
         return ", ".join(parts)
+
+    def _alike(self, lengths: list[int]) -> list[list[int]]:
+        """Texts that run together. Padded ones are split by length, wherever that saves more than a batch costs."""
+        if self.setup.packed:
+            return [list(range(len(lengths)))]
+        return like_lengths(lengths, BATCH_OVERHEAD[kind(self.runner.device)])
+
+    def _score_batches(self, jobs: Sequence[Job], advance: Advance) -> Iterator[Floats]:
+        rows: list[Floats] = []
+        for wave in self._waves(jobs):
+            for piece, scores in zip(wave, self._score_wave(wave, advance), strict=True):
+                rows.append(scores[1:] if piece.job.prune else scores)
+                if piece.ends_job:
+                    yield np.concatenate(rows)
+                    rows = []
 
     def _waves(self, jobs: Sequence[Job]) -> Iterator[list[Piece]]:
         """Pieces of jobs whose hidden states fit at once.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lesion.core.errors import LesionError
 from lesion.engines.hf.fast import cpu
-from lesion.engines.hf.fast.fusion import is_stock
+from lesion.engines.hf.stock import is_hooked, is_stock
 
 BLOCKS = {"cuda": (8192, 16384), "cpu": (2048, 2048)}
 """Rows and columns of logits alive at once."""
@@ -72,7 +72,7 @@ def token_nll(
 
 
 def can_slice(head: nn.Module) -> bool:
-    return type(head) is nn.Linear and is_stock(head)
+    return type(head) is nn.Linear and is_stock(head) and not is_hooked(head)
 
 
 def _blocks(head: Any, width: int, columns: int) -> Iterator[tuple[int, Callable[[Tensor], Tensor]]]:

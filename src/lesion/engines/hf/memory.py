@@ -8,8 +8,7 @@ import psutil
 import torch
 from torch import nn
 
-from lesion.engines.checkpoint import is_other_modality
-from lesion.routing.sites import Routers
+from lesion.routing.sites import Routers, is_other_modality
 
 LARGEST_BATCH = {"cuda": 65536, "cpu": 3072}
 SMALLEST_BATCH = 256

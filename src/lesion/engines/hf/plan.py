@@ -13,6 +13,8 @@ class ExecutionMode:
     """Faster stand-ins replace the parts of the model that they are known to match."""
     layerwise: bool = False
     """Layers are called one by one, so that conditions can share them."""
+    replayed: bool = False
+    """On small batches, a layer is recorded once as a CUDA graph. This changes no score."""
 
 
 @dataclass(frozen=True)

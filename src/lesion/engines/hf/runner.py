@@ -6,6 +6,7 @@ layer once for all its batches.
 C conditions, B rows of W tokens (one row when packed), N scored tokens, H hidden size.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -23,10 +24,13 @@ from lesion.core.requests import Floats, Ints
 from lesion.engines.hf.batch import Batch
 from lesion.engines.hf.fast.fusion import Fusion
 from lesion.engines.hf.fast.packing import packed_attention_for
+from lesion.engines.hf.fast.recurrent import Recurrent
 from lesion.engines.hf.head import can_slice, token_nll
 from lesion.engines.hf.plan import ExecutionMode, Plan
+from lesion.engines.hf.replay import LayerSteps, Recorder
 from lesion.engines.hf.spill import Spill
 from lesion.engines.hf.stack import Call, Stack
+from lesion.engines.hf.stock import is_hooked
 from lesion.engines.protocol import Advance
 from lesion.routing.edits import Edits, compile_edits
 from lesion.routing.sites import Routers
@@ -34,6 +38,7 @@ from lesion.routing.steering import Steering
 
 Hold = Callable[[int], AbstractContextManager[Any]]
 """Keeps one layer's weights on the device."""
+FEW_TOKENS = 4096
 
 
 Path = ExecutionMode
@@ -71,17 +76,26 @@ class Runner:
         """`running` is for the self-test of a streamed model, which runs only some layers."""
         self.model, self.routers = model, routers
         self.mode, self.transform = plan.mode, plan.transform
-        self.path, self.finish = plan.mode, plan.transform
         self.device, self.dtype = device_of(model), model.get_input_embeddings().weight.dtype
         self.hold: Hold = hold or (lambda _: nullcontext())
         self.running = running or range(len(routers.layers))
         self.stack, self.steering = Stack(model, routers), Steering(routers)
         self.current: Task | None = None
+        self.recurrent = Recurrent(routers.layers, self.device)
+        self.path, self.finish = replace(plan.mode, packed=self.attention_only), plan.transform
         self._sliced = can_slice(model.get_output_embeddings())
+        # A replay would skip the hooks that a user has put on the model.
+        plain = not is_hooked(routers.layers) and not any(site.adapted for site in routers.sites)
+        self._recorder = Recorder(self.device) if plan.mode.replayed and plain else None
 
     @cached_property
     def fusion(self) -> Fusion:
         return Fusion(self.model, self.routers, self.device)
+
+    @property
+    def attention_only(self) -> bool:
+        """Whether the model is known to keep all its state in the attention cache."""
+        return self.mode.packed and not self.recurrent.mixers
 
     @contextmanager
     def engaged(self, mode: ExecutionMode | None = None, gradients: bool = False) -> Iterator[None]:
@@ -99,9 +113,10 @@ class Runner:
                     module.training = False
                     stack.callback(setattr, module, "training", True)
             if mode.fused:
-                stack.enter_context(self.fusion.applied())
+                stack.enter_context(self.fusion.applied(mode.packed))
             if mode.packed:
                 stack.enter_context(packed_attention_for(self.routers.backbone))
+            stack.enter_context(self.recurrent.applied(mode.packed))
             self.steering = stack.enter_context(Steering(self.routers).attached())
             yield
 
@@ -149,22 +164,32 @@ class Runner:
                         pending.append(
                             State(list(range(len(task.conditions))), task.batch, *self.stack.enter(task.batch))
                         )
-                    for _ in range(len(pending)):
-                        pending.extend(self._branches(task, pending.pop(0), layer))
+                    self._through_layer(task, pending, layer)
                     advance(len(task.batch.real) * len(task.conditions) / len(self.running))
         for index, pending in enumerate(states):
             while pending:
                 state = pending.pop(0)
                 yield index, state, self.stack.leave(state.batch, state.hidden.to(self.device, non_blocking=True))
 
-    def _branches(self, task: Task, state: State, layer: int) -> list[State]:
+    def _through_layer(self, task: Task, states: list[State], layer: int) -> None:
+        """Replaces each state as soon as it is used, so that the old and the new are never all held at once."""
+        states.sort(key=lambda state: state.batch is not task.batch)  # replays need one batch at a time
+        due = Counter(id(state.batch) for state in states for _ in _agreeing(task, state.members, [layer]))
+        batch = None
+        for _ in range(len(states)):
+            if states[0].batch is not batch:
+                batch = states[0].batch
+                steps = LayerSteps(self.stack, self.steering, layer, self._recorder, due[id(batch)])
+            states.extend(self._branches(task, states.pop(0), layer, steps))
+
+    def _branches(self, task: Task, state: State, layer: int, steps: LayerSteps) -> list[State]:
         hidden = state.hidden.to(self.device, non_blocking=True) if task.spill else state.hidden
         groups = _agreeing(task, state.members, [layer])
         branches: list[State] = []
         for members in groups:
             with self._under(task, members, state.batch, [layer]):
                 # Some layers write into their input.
-                output = self.stack.step(layer, hidden.clone() if len(groups) > 1 else hidden, state.calls)
+                output = steps.run(hidden.clone() if len(groups) > 1 else hidden, state.calls)
             parked = task.parking.result()[members[0]] if task.parking else None
             if parked is not None and (parked.shape, parked.dtype) == (output.shape, output.dtype):
                 output = parked.copy_(output, non_blocking=True)
@@ -184,7 +209,8 @@ class Runner:
         if not rows:
             baseline.members = baseline.members + branch.members
             return []
-        if len(rows) == len(branch.batch.lengths):
+        # A smaller batch cannot share the others' replays, and would take longer than this one.
+        if len(rows) == len(branch.batch.lengths) or (self.device.type == "cuda" and branch.batch.tokens < FEW_TOKENS):
             return [branch]
         batch, hidden, columns = branch.batch.subset(rows, branch.hidden)
         return [State(branch.members, batch, hidden, self.stack.enter(batch)[1], columns)]

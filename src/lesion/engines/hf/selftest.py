@@ -1,7 +1,8 @@
 """Find the fastest way to run a model that gives its own answer. Each candidate is tried on a runner of its own."""
 
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,13 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lesion.core.conditions import BASELINE
+from lesion.core.conditions import BASELINE, Condition, Operator
 from lesion.core.errors import LesionError, RunError, first_line
 from lesion.core.requests import Floats, Span
 from lesion.engines.hf.batch import Batch
+from lesion.engines.hf.fast.recurrent import reference_scans
 from lesion.engines.hf.head import LogitTransform, measure_transform
 from lesion.engines.hf.plan import ExecutionMode, Plan
 from lesion.engines.hf.runner import Hold, Runner, Task
+from lesion.engines.kernels.launching import compiling_ahead
+from lesion.routing.edits import compile_edits
 from lesion.routing.sites import Routers
 
 SAMPLE_TEXTS, SAMPLE_TOKENS = 3, 24
@@ -32,7 +36,8 @@ def choose_plan(model: Any, routers: Routers, hold: Hold | None, texts: Sequence
     layerwise = _runs_layerwise(stock, spans, streamed=hold is not None)
     with stock.engaged(), stock.stack.replaced(stock.running if layerwise else ()):
         transform = measure_transform(model, torch.tensor([spans[0].tokens[:2]], device=stock.device))
-    plan = Plan(ExecutionMode(packed=fast, fused=fast, layerwise=layerwise), transform)
+    replayed = fast and layerwise and stock.device.type == "cuda"
+    plan = Plan(ExecutionMode(packed=fast, fused=fast, layerwise=layerwise, replayed=replayed), transform)
     for running in _one_of_each_kind(stock) if hold else [stock.running]:
         with _only(stock, running):
             plan = _settle(stock, running, plan, spans)
@@ -59,10 +64,9 @@ def _runs_layerwise(stock: Runner, spans: list[Span], streamed: bool) -> bool:
 
 
 def _one_of_each_kind(stock: Runner) -> list[Sequence[int]]:
-    kinds = getattr(stock.model.config.get_text_config(), "layer_types", None)
     first: dict[Any, int] = {}
-    for index, layer in enumerate(stock.routers.layers):
-        first.setdefault((kinds and kinds[index], *(type(module) for module in layer.modules())), index)
+    for index, kind in enumerate(stock.stack.kinds):
+        first.setdefault(kind, index)
     return [[index] for index in first.values()]
 
 
@@ -81,7 +85,8 @@ def _settle(stock: Runner, running: Sequence[int], plan: Plan, spans: list[Span]
     def trial(candidate: ExecutionMode) -> Runner:
         return Runner(stock.model, stock.routers, replace(plan, mode=candidate), stock.hold, running)
 
-    expected = _plain_nll(stock, spans)
+    with _compiling(trial(mode), spans):
+        expected = _plain_nll(stock, spans)
     if mode.packed and (reason := _why_not_pack(trial(mode), spans[0])):
         notes.append(f"Batches are padded, not packed: {reason}.")
         mode = replace(mode, packed=False)
@@ -94,16 +99,62 @@ def _settle(stock: Runner, running: Sequence[int], plan: Plan, spans: list[Span]
             notes.append(f"A faster path was dropped: {first_line(error)}")
             continue
         if np.median(gaps) <= TOLERANCE.get(stock.dtype, 1e-3):
+            candidate = replace(candidate, replayed=candidate.replayed and _replays_exactly(trial(candidate), spans))
             variance = plan.token_noise**2 + np.mean(gaps**2) * len(stock.running) / len(running)
             return Plan(candidate, plan.transform, float(np.sqrt(variance)), tuple(notes))
         notes.append(f"A faster path was dropped: it missed the plain forward pass by {np.median(gaps):.2g} nats.")
     raise RunError("Batched scores do not match this model's plain forward pass, so none could be trusted.")
 
 
+@contextmanager
+def _compiling(runner: Runner, spans: list[Span]) -> Iterator[None]:
+    """Compile the kernels side by side meanwhile. A forward pass in which they write nothing shows which they are."""
+    if not runner.mode.fused or runner.device.type != "cuda":
+        yield
+        return
+    with compiling_ahead(runner.device):
+        with suppress(Exception):  # whatever fails here fails again in the trials, which say why
+            _batched_nll(runner, spans)
+        yield
+
+
+def _replays_exactly(runner: Runner, spans: list[Span]) -> bool:
+    """A layer can be recorded only if it never waits for the device."""
+    layout, batch = runner.routers.layout, Batch(spans, runner.mode.packed, runner.device)
+    operator: Operator = "zero" if layout.mask_fault([0]) else "mask"
+    conditions = [Condition(str(e), dict.fromkeys(layout.layers, [e]), operator) for e in range(4)]
+    try:
+        with runner.engaged():
+            hidden, calls = runner.stack.enter(batch)
+            runner.steering.edits = compile_edits(conditions[:1], layout, runner.device)
+            for layer in runner.running:
+                runner.stack.step(layer, hidden.clone(), calls)
+                with _never_waiting():
+                    hidden = runner.stack.step(layer, hidden, calls)
+            together = runner.score([Task(batch, conditions[: layout.experts])], lambda _: None)[0]
+            alone = runner.score([Task(batch, [conditions[len(together) - 1]])], lambda _: None)[0]
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return False
+    return bool((together[-1] == alone[0]).all())
+
+
+@contextmanager
+def _never_waiting() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
 def _plain_nll(stock: Runner, spans: list[Span]) -> Floats:
     """Stock transformers, one text at a time, with all its logits."""
     losses = []
-    with stock.engaged():
+    with stock.engaged(), reference_scans(stock.routers.layers):
         for span in spans:
             ids = torch.tensor([span.tokens], device=stock.device)
             logits = stock.model(input_ids=ids, use_cache=False).logits[0, :-1].float()

@@ -2,17 +2,23 @@
 
 from collections.abc import Callable, Collection, Iterator, Sized
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import Cache
 
-from lesion.engines.hf.batch import Batch
-from lesion.engines.hf.fast.packing import laid_out_as
+from lesion.engines.hf.batch import Batch, Packing, laid_out_as
 from lesion.routing.sites import Routers
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
-"""What the model passes to a layer besides the hidden states."""
+
+@dataclass(frozen=True)
+class Call:
+    """What the model passes to a layer besides the hidden states."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    packing: Packing | None
 
 
 class SharedStateError(Exception):
@@ -35,6 +41,12 @@ class _StandIn(nn.Module):
 class Stack:
     def __init__(self, model: Any, routers: Routers) -> None:
         self.model, self.layers = model, routers.layers
+        types = getattr(model.config.get_text_config(), "layer_types", None)
+        self.kinds = [(types and types[at], *map(type, layer.modules())) for at, layer in enumerate(self.layers)]
+        """Equal for layers that run the same code."""
+        # Gemma 4's layers put their keys in a dictionary even where no later layer reads them.
+        unshared = getattr(model.config.get_text_config(), "num_kv_shared_layers", None) == 0
+        self._unread = {"shared_kv_states"} if unshared else set()
 
     def whole(self, batch: Batch) -> Tensor:
         """One forward pass, up to what the output layer would receive."""
@@ -57,9 +69,10 @@ class Stack:
         def note(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             if handed and hidden_states is not handed[-1]:
                 raise SharedStateError("the model computes between its layers")
-            if any(isinstance(given, Cache) or _is_empty(given) for given in (*args, *kwargs.values())):
+            read = [given for name, given in kwargs.items() if name not in self._unread]
+            if any(isinstance(given, Cache) or _is_empty(given) for given in (*args, *read)):
                 raise SharedStateError("its layers hand each other state")
-            calls.append((args, kwargs))
+            calls.append(Call(args, kwargs, batch.packing))
             handed.append(hidden_states.view_as(hidden_states))
             return handed[-1]
 
@@ -70,8 +83,10 @@ class Stack:
         return handed[0], calls
 
     def step(self, index: int, hidden: Tensor, calls: list[Call]) -> Tensor:
-        args, kwargs = calls[index]
-        return self.layers[index](hidden, *args, **kwargs)
+        call = calls[index]
+        fresh: dict[str, Any] = {name: {} for name in self._unread & set(call.kwargs)}
+        with laid_out_as(call.packing):
+            return self.layers[index](hidden, *call.args, **call.kwargs | fresh)
 
     def leave(self, batch: Batch, hidden: Tensor) -> Tensor:
         """From the last layer's output to what the output layer receives."""

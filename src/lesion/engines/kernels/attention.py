@@ -10,88 +10,132 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from lesion.engines.kernels.launching import is_hopper_class, launch
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+MANY_KEYS = 400
+MOST_VALUE_CHANNELS = 256
+"""In one program. More would not fit its registers."""
 
 
-def choose_tiles(size: int, device: torch.device) -> tuple[int, int, int, int]:
-    """Query rows, key rows, warps and stages."""
-    if size > 128 or device.type != "cuda" or torch.cuda.get_device_capability(device)[0] not in (9, 10):
-        return 64, 32, 4, 2
-    return 64, 64 if size <= 64 else 32, 4, 3
+def choose_tiles(size: int, typical_keys: float, device: torch.device) -> tuple[int, int, int, int, bool]:
+    """Query rows, key rows, warps, stages, and whether keys that every row sees get a loop of their own."""
+    if not is_hopper_class(device):
+        return 64 if size <= 256 else 32, 32, 4, 2 if size <= 128 else 1, False
+    if size > 256:
+        return 64, 64, 4, 1, False
+    if typical_keys < MANY_KEYS:
+        return (64, 32, 4, 3, False) if size <= 192 else (64, 64, 4, 1, False)
+    return (64, 64, 4, 3 if size == 128 else 2, True) if size <= 192 else (128, 64, 8, 2, True)
 
 
 @triton.jit
 def _absorb(
-    state: tl.tuple, query: tl.tensor, keys: tl.tensor, values: tl.tensor, key_stride: int, value_stride: int,
-    tokens: tl.tensor, earliest: tl.tensor, start: int, stop: int, last: int, scale: float,
-    SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, KEYS: tl.constexpr, EDGE: tl.constexpr,
+    state: tl.tuple, query: tl.tensor, query_rest: tl.tensor, keys: tl.tensor_descriptor,
+    keys_rest: tl.tensor_descriptor, values: tl.tensor_descriptor, head: int, channel: int,
+    tokens: tl.tensor, earliest: tl.tensor, start: int, stop: int, scale: float,
+    CAP: tl.constexpr, KEYS: tl.constexpr, EDGE: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Online softmax over keys from `start` to `stop`. Only blocks at an edge need a mask."""
+    """Online softmax, in powers of 2, over keys from `start` to `stop`. Only blocks at an edge need a mask."""
     total, weight, peak = state
-    channels, value_channels = tl.arange(0, query.shape[1]), tl.arange(0, total.shape[1])
+    factor = scale * LOG2_E if CAP is None else CAP * LOG2_E
     for block in range(start, stop, KEYS):
-        places = block + tl.arange(0, KEYS)
-        rows = (tl.minimum(places, last) if EDGE else places).to(tl.int64)[:, None]
-        key = tl.load(keys + rows * key_stride + channels[None, :], channels[None, :] < SIZE, 0)
-        scores = tl.dot(query, key.T)
+        scores = tl.dot(query, keys.load([head, block, 0]).reshape(KEYS, query.shape[1]).T)
+        if keys_rest is not None:
+            rest = keys_rest.load([head, block, query.shape[1]]).reshape(KEYS, query_rest.shape[1])
+            scores = tl.dot(query_rest, rest.T, scores)
+        if CAP is not None:
+            scores = 2 * tl.sigmoid(scores * (2 * scale / CAP)) - 1  # tanh
         if EDGE:
+            places = block + tl.arange(0, KEYS)
             visible = (places[None, :] <= tokens[:, None]) & (places[None, :] >= earliest[:, None])
             scores = tl.where(visible, scores, float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1) * scale)
-        shares, shrink = tl.exp2(scores * scale - higher[:, None]), tl.exp2(peak - higher)
-        value = tl.load(values + rows * value_stride + value_channels[None, :], value_channels[None, :] < VALUE_SIZE, 0)
+        higher = tl.maximum(peak, tl.max(scores, 1) * factor)
+        shares, shrink = tl.exp2(scores * factor - higher[:, None]), tl.exp2(peak - higher)
+        value = values.load([head, block, channel]).reshape(KEYS, total.shape[1])
         total = tl.dot(shares.to(value.dtype), value, total * shrink[:, None])
         weight, peak = weight * shrink + tl.sum(shares, 1), higher
     return total, weight, peak
 
 
-@triton.jit(do_not_specialize=["length", "window"])
+@triton.jit(do_not_specialize=["length"])
 def _attention(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, first: tl.tensor, output: tl.tensor,
-    length: int, window: int, scale: float,
-    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr,
+    queries: tl.tensor, keys: tl.tensor_descriptor, keys_rest: tl.tensor_descriptor, values: tl.tensor_descriptor,
+    sinks: tl.tensor, earliest_keys: tl.tensor, output: tl.tensor, head_stride: int, token_stride: int,
+    length: int, scale: float,
+    KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    VALUE_SIZE: tl.constexpr, VALUES: tl.constexpr, CAP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    OPEN_LOOP: tl.constexpr,
 ) -> None:  # fmt: skip
-    key_head = tl.program_id(1)
+    """A head's channels are taken as `MAIN` plus `REST`, both powers of 2."""
+    key_head, channel = tl.program_id(1), tl.program_id(2) * VALUES
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    tokens = tl.minimum(rows // GROUP, length - 1)
-    heads = (tokens.to(tl.int64) * KEY_HEADS + key_head) * GROUP + rows % GROUP
-    channels = tl.arange(0, max(16, triton.next_power_of_2(SIZE)))
-    value_channels = tl.arange(0, max(16, triton.next_power_of_2(VALUE_SIZE)))
-    query = tl.load(queries + heads[:, None] * SIZE + channels[None, :], channels[None, :] < SIZE, 0)
-    earliest = tl.maximum(tl.load(first + tokens), tokens - window + 1)
-    start, last = tl.min(earliest), tl.max(tokens)
-    # Keys between these two are visible to every row of the tile.
-    open_from = start + tl.cdiv(tl.max(earliest) - start, KEYS) * KEYS
-    open_to = tl.maximum(open_from, start + (tl.min(tokens) + 1 - start) // KEYS * KEYS)
-    state = (
-        tl.zeros((ROWS, value_channels.shape[0]), tl.float32),
-        tl.zeros((ROWS,), tl.float32),
-        tl.full((ROWS,), -1e30, tl.float32),
-    )
-    keys, values = keys + key_head * SIZE, values + key_head * VALUE_SIZE
-    for part in tl.static_range(3):
-        lower = start if part == 0 else (open_from if part == 1 else open_to)
-        upper = open_from if part == 0 else (open_to if part == 1 else last + 1)
-        state = _absorb(
-            state, query, keys, values, KEY_HEADS * SIZE, KEY_HEADS * VALUE_SIZE, tokens, earliest,
-            lower, upper, last, scale, SIZE, VALUE_SIZE, KEYS, part != 1,
-        )  # fmt: skip
-    result = (state[0] / state[1][:, None]).to(output.dtype.element_ty)
-    inside = (rows < length * GROUP)[:, None] & (value_channels < VALUE_SIZE)[None, :]
-    tl.store(output + heads[:, None] * VALUE_SIZE + value_channels[None, :], result, inside)
+    tokens, heads = tl.minimum(rows // GROUP, length - 1), key_head * GROUP + rows % GROUP
+    queries += (tokens.to(tl.int64) * token_stride + heads.to(tl.int64) * head_stride)[:, None]
+    channels = tl.arange(0, MAIN)[None, :]
+    query = tl.load(queries + channels, channels < SIZE, 0)
+    query_rest = query
+    if keys_rest is not None:
+        more = MAIN + tl.arange(0, REST)[None, :]
+        query_rest = tl.load(queries + more, more < SIZE, 0)
+    earliest = tl.load(earliest_keys + tokens)
+    start, stop = tl.min(earliest), tl.max(tokens) + 1
+    if sinks is None:
+        weight, peak = tl.zeros((ROWS,), tl.float32), tl.full((ROWS,), -1e30, tl.float32)
+    else:  # a sink is one more key, whose value is 0
+        weight, peak = tl.full((ROWS,), 1, tl.float32), tl.load(sinks + heads).to(tl.float32) * LOG2_E
+    state = (tl.zeros((ROWS, VALUES), tl.float32), weight, peak)
+    if OPEN_LOOP:
+        # Keys between these two are visible to every row of the tile.
+        open_from = start + tl.cdiv(tl.max(earliest) - start, KEYS) * KEYS
+        open_to = tl.maximum(open_from, start + (tl.min(tokens) + 1 - start) // KEYS * KEYS)
+        for part in tl.static_range(2):
+            state = _absorb(
+                state, query, query_rest, keys, keys_rest, values, key_head, channel, tokens, earliest,
+                open_from if part else start, open_to if part else open_from, scale, CAP, KEYS, part == 0,
+            )  # fmt: skip
+        start = open_to
+    state = _absorb(
+        state, query, query_rest, keys, keys_rest, values, key_head, channel, tokens, earliest,
+        start, stop, scale, CAP, KEYS, True,
+    )  # fmt: skip
+    result = (state[0] * (1 / state[1])[:, None]).to(output.dtype.element_ty)
+    value_channels = channel + tl.arange(0, VALUES)[None, :]
+    written = output + (tokens.to(tl.int64) * KEY_HEADS * GROUP + heads)[:, None] * VALUE_SIZE + value_channels
+    tl.store(written, result, (rows < length * GROUP)[:, None] & (value_channels < VALUE_SIZE))
 
 
 def packed_attention(
-    query: Tensor, key: Tensor, value: Tensor, first: Tensor, window: int | None, scale: float
-) -> Tensor:
-    """[heads, tokens, size] in, [tokens, heads, size] out. `first` gives where each token's text begins."""
-    query, key, value = (states.transpose(0, 1).contiguous() for states in (query, key, value))
-    (length, heads, size), (_, key_heads, value_size) = query.shape, value.shape
+    query: Tensor, key: Tensor, value: Tensor, earliest: Tensor, typical_keys: float, scale: float,
+    sinks: Tensor | None = None, cap: float | None = None,
+) -> Tensor:  # fmt: skip
+    """[heads, tokens, size] in, [tokens, heads, size] out. `earliest` gives the first key that each token sees."""
+    query, key, value = (_aligned(states) for states in (query, key, value))
+    (heads, length, size), (key_heads, _, value_size) = query.shape, value.shape
     output = query.new_empty(length, heads, value_size)
-    rows, keys, warps, stages = choose_tiles(size, query.device)
+    rows, keys, warps, stages, open_loop = choose_tiles(size, typical_keys, query.device)
+    main = max(16, 1 << size.bit_length() - 1)
+    rest = max(16, triton.next_power_of_2(size - main)) if size > main else 0
+    values = min(max(16, triton.next_power_of_2(value_size)), MOST_VALUE_CHANNELS)
     group = heads // key_heads
-    _attention[triton.cdiv(length * group, rows), key_heads](
-        query, key, value, first, output, length, window or length, scale * math.log2(math.e),
-        key_heads, group, size, value_size, rows, keys, num_warps=warps, num_stages=stages,
+
+    def blocks(states: Tensor, channels: int) -> TensorDescriptor | None:
+        return TensorDescriptor.from_tensor(states, [1, keys, channels]) if channels else None
+
+    launch(
+        _attention, (triton.cdiv(length * group, rows), key_heads, triton.cdiv(value_size, values)),
+        query, blocks(key, main), blocks(key, rest), blocks(value, values), sinks, earliest, output,
+        query.stride(0), query.stride(1), length, scale,
+        KEY_HEADS=key_heads, GROUP=group, SIZE=size, MAIN=main, REST=rest, VALUE_SIZE=value_size, VALUES=values,
+        CAP=cap, ROWS=rows, KEYS=keys, OPEN_LOOP=open_loop, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return output
+
+
+def _aligned(states: Tensor) -> Tensor:
+    """Any view can be read in place, if its rows begin at multiples of 16 bytes."""
+    starts = (states.storage_offset(), *states.stride()[:2])
+    fits = states.stride(2) == 1 and all(start % 8 == 0 for start in starts) and 0 not in states.stride()
+    return states if fits else states.clone(memory_format=torch.contiguous_format)

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lesion.engines.kernels.launching import launch
+
 
 @triton.jit
 def _logsumexp(
@@ -29,5 +31,5 @@ def logsumexp(logits: Tensor, scale: float, cap: float | None) -> Tensor:
     rows, width = logits.shape
     output = logits.new_empty(rows, dtype=torch.float32)
     columns = max(1024, triton.next_power_of_2(width))
-    _logsumexp[(rows,)](logits, output, logits.stride(0), width, scale, cap, columns, num_warps=8)
+    launch(_logsumexp, (rows,), logits, output, logits.stride(0), width, scale, CAP=cap, COLUMNS=columns, num_warps=8)
     return output

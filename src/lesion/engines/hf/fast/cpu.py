@@ -1,4 +1,4 @@
-"""Matrix products, norms and experts, tuned for processors."""
+"""Matrix products, experts and attention, tuned for processors."""
 
 import ctypes
 import platform
@@ -9,11 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lesion.engines.kernels.forms import ExpertsForm
+
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 FEW_ROWS = 4
 """Up to here a product is bound by reading the weights, and widening them would only add to that."""
 ROW_STEP = 16
 """oneDNN compiles a kernel for each number of rows that it meets, so experts get a multiple of this."""
+QUERY_BLOCK = 128
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
@@ -54,28 +57,49 @@ def linear_forward(module: Any, rows: Tensor) -> Tensor:
     return linear(rows, module.weight, module.bias)
 
 
-def norm_forward(module: Any, eps: float, centred: bool, offset: float, hidden: Tensor) -> Tensor:
-    """In place, on one fp32 copy."""
-    if hidden.dtype != module.weight.dtype or torch.is_grad_enabled():
-        return type(module).forward(module, hidden)
-    rows = hidden.to(torch.float32, copy=True)
-    if centred:
-        rows -= rows.mean(-1, keepdim=True)
-    mean_square = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).square() / rows.shape[-1]
-    return rows.mul_((mean_square + eps).rsqrt()).mul_(module.weight.float() + offset).to(hidden.dtype)
-
-
-def experts_forward(module: Any, hidden: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+def experts_forward(module: Any, form: ExpertsForm, hidden: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
     """One sort, then one pair of products for each expert, on rows few enough to stay in cache."""
+    ups, downs = getattr(module, form.up_name), module.down_proj
+    if form.transposed:
+        ups, downs = ups.mT, downs.mT
     flat = indices.flatten()
     order = flat.argsort(stable=True)
-    sizes = flat.bincount(minlength=len(module.down_proj)).tolist()
+    sizes = flat.bincount(minlength=len(downs)).tolist()
     tokens, gates = (order // indices.shape[1]).split(sizes), weights.flatten()[order].split(sizes)
     output = torch.zeros_like(hidden, dtype=torch.float32)
-    for expert, (up, down) in enumerate(zip(module.gate_up_proj, module.down_proj, strict=True)):
+    for expert, (up, down) in enumerate(zip(ups, downs, strict=True)):
         if size := sizes[expert]:
             spare = (0, -size % ROW_STEP if size > ROW_STEP else 0)
-            gate, value = linear(hidden.index_select(0, F.pad(tokens[expert], spare)), up).chunk(2, -1)
-            inner = F.silu(gate).mul_(value).mul_(F.pad(gates[expert], spare)[:, None])
-            output.index_add_(0, tokens[expert], linear(inner, down)[:size].float())
+            bias = getattr(module, f"{form.up_name}_bias")[expert] if form.biased else None
+            inner = form.activate(linear(hidden.index_select(0, F.pad(tokens[expert], spare)), up, bias))
+            written = linear(inner.mul_(F.pad(gates[expert], spare)[:, None]), down)[:size].float()
+            if form.biased:
+                written = written.addr(gates[expert].float(), module.down_proj_bias[expert].float())
+            output.index_add_(0, tokens[expert], written)
     return output.to(hidden.dtype)
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, earliest: Tensor, scale: float, sinks: Tensor | None, cap: float | None
+) -> Tensor:
+    """One text, as [1, heads, tokens, size]. `earliest` gives the first key that each token sees."""
+    length, plain = len(earliest), sinks is None and cap is None
+    if plain and not earliest[-1]:
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+    places = torch.arange(length)
+    visible = (places <= places[:, None]) & (places >= earliest[:, None])  # [queries, keys]
+    if plain:
+        return F.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
+    grouped, outputs = query[0].unflatten(0, (key.shape[1], -1)), []  # [key heads, group, tokens, size]
+    for start in range(0, length, QUERY_BLOCK):
+        rows, keys = slice(start, start + QUERY_BLOCK), slice(int(earliest[start]), start + QUERY_BLOCK)
+        scores = torch.einsum("hgqd,hkd->hgqk", grouped[:, :, rows], key[0, :, keys]).float().mul_(scale)
+        if cap is not None:
+            scores = scores.div_(cap).tanh_().mul_(cap)
+        scores = scores.masked_fill_(~visible[rows, keys], -torch.inf)
+        if sinks is not None:  # a sink is one more key, whose value is 0
+            scores = torch.cat([scores, sinks.view(len(scores), -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
+        values = value[0, :, keys]
+        shares = scores.softmax(-1)[..., : values.shape[1]].to(values.dtype)
+        outputs.append(torch.einsum("hgqk,hkd->hgqd", shares, values))
+    return torch.cat(outputs, 2).flatten(0, 1)[None]

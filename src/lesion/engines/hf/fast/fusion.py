@@ -1,36 +1,33 @@
 """Swap a model's experts, norms and rotary embedding for faster ones, where they provably compute the same."""
 
-import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lesion.engines.hf.fast import cpu
-from lesion.engines.hf.patching import patched
-from lesion.routing.sites import Routers
-
-Patch = tuple[Any, str, Callable[..., Any]]
+from lesion.core.patching import patched
+from lesion.engines.hf.fast import cpu, rotary
+from lesion.engines.hf.fast.copying import with_wide_copies
+from lesion.engines.hf.fast.probing import experts_forms, norm_form
+from lesion.engines.hf.fast.ranking import fast_ranking
+from lesion.engines.hf.stock import Patch, is_stock
+from lesion.engines.kernels.forms import NormForm
+from lesion.routing.sites import Routers, Site
 
 
 class Fusion:
     def __init__(self, model: nn.Module, routers: Routers, device: torch.device) -> None:
+        self.routers, self.on_gpu = routers, device.type == "cuda"
         self.patches: list[Patch] = []
-        experts = [site.experts[0] for site in routers.sites]
-        self.gap = next(filter(None, map(experts_gap, experts)), None)
-        """Why the experts take the library's path, if they do."""
         forward: Callable[..., Tensor] = cpu.experts_forward
-        normalize: Callable[..., Tensor] = cpu.norm_forward
-        if device.type == "cuda":
+        normalize: Callable[..., Tensor] = NormForm.__call__
+        if self.on_gpu:
             from lesion.engines.kernels.experts import experts_forward as forward
-            from lesion.engines.kernels.norm import norm_forward as normalize
-
-            self.patches += _rotary_patches(routers.backbone)
+            from lesion.engines.kernels.norm import normalize
         else:
             self.patches += [
                 (module, "forward", partial(cpu.linear_forward, module))
@@ -38,82 +35,66 @@ class Fusion:
                 if type(module) is nn.Linear and is_stock(module)
             ]
         self.patches += [
-            (module, "forward", partial(normalize, module, *form))
+            (module, "forward", partial(_norm_forward, normalize, module, form))
             for module in routers.backbone.modules()
-            if "Norm" in type(module).__name__ and (form := norm_form(module))
+            if "Norm" in type(module).__name__ and (self.on_gpu or hasattr(module, "weight"))
+            if (form := norm_form(module))
         ]
-        if not self.gap:
-            self.patches += [(module, "forward", partial(forward, module)) for module in experts]
+        adapted = any(site.adapted for site in routers.sites)
+        forms = "an adapter changes their weights" if adapted else experts_forms([s.experts[0] for s in routers.sites])
+        self.gap = forms if isinstance(forms, str) else None
+        """Why the experts take the library's path, if they do."""
+        if not isinstance(forms, str):
+            for site, each in zip(routers.sites, forms, strict=True):
+                self.patches.append(_experts_patch(site, partial(forward, site.experts[0], each)))
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
+    def applied(self, packed: bool) -> Iterator[None]:
+        """What pays only on many tokens at once is left to packed batches."""
         with ExitStack() as stack:
             for patch in self.patches:
                 stack.enter_context(patched(*patch))
+            if self.on_gpu and packed:
+                stack.enter_context(fast_ranking(self.routers))
+                for patch in (*_rotary_patches(self.routers.layers), *_copy_patches(self.routers.layers)):
+                    stack.enter_context(patched(*patch))
             yield
 
 
-def is_stock(module: nn.Module) -> bool:
-    """False once a quantizer, accelerate or the user has put in a forward pass of their own."""
-    return "forward" not in vars(module)
+def _norm_forward(normalize: Callable[..., Tensor], module: Any, form: NormForm, *args: Any, **kwargs: Any) -> Tensor:
+    hidden, *gates = (*args, *kwargs.values())
+    weight = getattr(module, "weight", None)
+    # Which type comes out of a mixed product is the model's to say.
+    mixed = weight is not None and weight.dtype != hidden.dtype
+    if mixed or torch.is_grad_enabled() or any(gate is not None and gate.shape != hidden.shape for gate in gates):
+        return type(module).forward(module, *args, **kwargs)
+    return normalize(form, hidden, weight, *gates)
 
 
-def experts_gap(module: Any) -> str | None:
-    weights = dict(module.named_parameters())
-    if set(weights) != {"gate_up_proj", "down_proj"} or weights["down_proj"].element_size() < 2 or not is_stock(module):
-        return "they have biases, norms, quantized weights or no gate"
-    if getattr(module, "is_transposed", True) or not module.is_concatenated or module._is_expert_parallel:
-        return "their weights are stored in another layout"
-    if any(size % 8 for size in module.down_proj.shape[1:]):
-        return "their sizes are not multiples of 8"
-    gate, value = (100 * torch.randn(2, 4, 256, generator=torch.Generator().manual_seed(0)) ** 3).float()
-    if not torch.allclose(module._apply_gate(torch.cat([gate, value], -1)), F.silu(gate) * value, atol=1e-4):
-        return "their activation is not a plain gated SiLU"
-    return None
+def _experts_patch(site: Site, forward: Callable[..., Tensor]) -> Patch:
+    if site.handover == "dense":
+        return site.block, "forward", partial(_sparse_block, site.block, forward)
+    return site.experts[0], "forward", lambda *args, **kwargs: forward(*args, *kwargs.values())
 
 
-def norm_form(module: nn.Module) -> tuple[float, bool, float] | None:
-    """Epsilon, whether the mean is removed, and what is added to the weight: found by trying, not from the name."""
-    weights = dict(module.named_parameters())
-    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    plain = set(weights) == {"weight"} and weights["weight"].ndim == 1 and is_stock(module)
-    if not plain or eps is None or len(inspect.signature(module.forward).parameters) != 1:
-        return None
-    sample = torch.randn(3, len(weights["weight"]), generator=torch.Generator().manual_seed(0)) + 0.5
-    weight, rows = sample[0], sample[1:] * torch.tensor([[1.0], [eps**0.5]])
-    theirs = torch.func.functional_call(module, {"weight": weight}, rows)
-    for centred in (False, True):
-        normal = F.rms_norm(rows - centred * rows.mean(-1, keepdim=True), weight.shape, eps=eps)
-        for offset in (0.0, 1.0):
-            if theirs.shape == normal.shape and torch.allclose(theirs, normal * (weight + offset), atol=1e-4):
-                return eps, centred, offset
-    return None
+def _sparse_block(block: Any, forward: Callable[..., Tensor], hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """Llama 4's block gives every token to every expert, scaled by its gate. A gate of 0 gives an output of 0."""
+    hidden = hidden.flatten(0, -2)
+    gates, logits = block.router(hidden)  # [T, E]
+    weights, indices = gates.topk(block.top_k)
+    rows = (hidden[:, None] * weights[..., None]).flatten(0, 1)  # [T x k, H]
+    routed = forward(rows, indices.view(-1, 1), weights.new_ones(len(rows), 1))
+    return block.shared_expert(hidden) + routed.view(len(hidden), block.top_k, -1).sum(1), logits
 
 
-def _rotary_patches(backbone: nn.Module) -> Iterator[Patch]:
-    for source in {sys.modules[type(module).__module__] for module in backbone.modules()}:
-        if original := getattr(source, "apply_rotary_pos_emb", None):
-            yield source, "apply_rotary_pos_emb", partial(_rotate, original)
+def _copy_patches(layers: nn.Module) -> Iterator[Patch]:
+    for module in layers.modules():
+        if "kv_b_proj" in module._modules and is_stock(module):
+            yield module, "forward", partial(with_wide_copies, module.forward)
 
 
-def _rotate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    from lesion.engines.kernels.rotary import rotate
-
-    if len(args) == 4 and not kwargs and args[0].ndim == 4 and args[0].is_cuda:
-        query, key, cos, sin = args
-        fits = cos.shape == (query.shape[0], *query.shape[2:]) and key.shape[2:] == query.shape[2:]
-        if fits and (interleaved := rotary_form(original, query.shape[-1])) is not None:
-            return rotate(query, cos, sin, interleaved), rotate(key, cos, sin, interleaved)
-    return original(*args, **kwargs)
-
-
-@cache
-def rotary_form(original: Callable[..., Any], size: int) -> bool | None:
-    """True if neighbouring channels form the rotated pairs, False if the two halves do, None if neither."""
-    states, cos, sin = torch.randn(3, 1, 5, size, generator=torch.Generator().manual_seed(0))
-    theirs = original(states[None], states[None], cos, sin)[0]
-    for interleaved, shape, axis in ((False, (2, -1), -2), (True, (-1, 2), -1)):
-        first, second = states.unflatten(-1, shape).unbind(axis)
-        if torch.allclose(theirs, states * cos + torch.stack([-second, first], axis).flatten(-2) * sin, atol=1e-5):
-            return interleaved
-    return None
+def _rotary_patches(layers: nn.Module) -> Iterator[Patch]:
+    for source in {sys.modules[type(module).__module__] for module in layers.modules()}:
+        for name in rotary.NAMES:
+            if original := getattr(source, name, None):
+                yield source, name, rotary.Rotary(original)
