@@ -12,6 +12,7 @@ import torch
 from architectures import candidates, plain_nll, random_items, tiny, without_experts
 
 import lesion
+from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.hf.engine import TransformersEngine
 from lesion.routing.oracles import routing_kind, run_checks
 from lesion.routing.sites import find_routers
@@ -34,8 +35,10 @@ def table_row(name, model):
 
 @pytest.mark.parametrize("name", [name for name in candidates() if name not in REFUSED])
 @torch.no_grad()
-def test_architecture_is_exact(name):
+def test_architecture_is_exact(name, tmp_path):
     model = tiny(name)
+    model.save_pretrained(tmp_path)
+    assert not Checkpoint(str(tmp_path)).inventory.set_aside
     layout, ids = find_routers(model).layout, torch.tensor(random_items(8, 8))
     assert [check for check, holds in run_checks(model, ids).items() if not holds] == []
 

@@ -179,6 +179,14 @@ def test_what_a_config_asks_to_return_changes_no_score(name, setting):
         assert len(model(input_ids=IDS, output_hidden_states=True, output_router_logits=False).hidden_states) == 5
 
 
+def test_hooks_that_the_user_adds_between_calls_are_obeyed(model):
+    lesion.nll(model, ITEMS)
+    with model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: output + 3):
+        np.testing.assert_allclose(lesion.nll(model, ITEMS)[0], [plain_nll(model, item) for item in ITEMS], atol=1e-5)
+    with model.lm_head.register_forward_hook(lambda _, __, output: output * 9):
+        np.testing.assert_allclose(lesion.nll(model, ITEMS)[0], [plain_nll(model, item) for item in ITEMS], atol=1e-5)
+
+
 def test_a_damaged_weight_is_named(model):
     model.model.layers[1].self_attn.o_proj.weight.data[0, 0] = torch.nan
     with pytest.raises(lesion.LesionError, match="layers.1.self_attn.o_proj.weight .* holds NaN"):

@@ -17,7 +17,7 @@ from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.hf import memory
 from lesion.engines.hf.streaming.model import StreamedModel
 from lesion.engines.protocol import Options
-from lesion.tools.check import check_model
+from lesion.tools.check import examine
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_streamed_scores_match_resident_ones(name, tmp_path, request, monkeypatc
     streamed = lesion.run(study, tmp_path / "streamed", **until)
     assert max(held) == 1 and streamed.families == resident.families
     np.testing.assert_allclose(scores_of(streamed), scores_of(resident), atol=1e-4)
-    assert check_model(Checkpoint(str(tmp_path / "model")), Options())["exact"]
+    assert examine(Checkpoint(str(tmp_path / "model")), Options()).exact
 
 
 def test_what_streaming_cannot_do_is_refused(tmp_path, streaming):
