@@ -1,28 +1,39 @@
 """The metrics, built in and added."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from lesion.core.errors import LesionError, suggest
 from lesion.metrics import graders, prompts
+from lesion.metrics.code_hash import code_hash
 from lesion.metrics.graders import Grade
 from lesion.study.formats import Item
 
 
 @dataclass(frozen=True)
-class Likelihood:
+class Metric:
+    functions: tuple[Callable[..., Any], ...] = field(default=(), kw_only=True)
+    """The user's own, for a metric that was added."""
+
+    @property
+    def code_hash(self) -> str | None:
+        """Taken when a run asks: a helper may be defined, or a constant changed, after the metric was added."""
+        return code_hash(*self.functions) if self.functions else None
+
+
+@dataclass(frozen=True)
+class Likelihood(Metric):
     """Mean NLL per token of a completion, given a prompt."""
 
     parts: Callable[[Item], tuple[str, str]]
     needs: str = "text"
-    code_hash: str | None = None
     scores_turns: bool = False
     """Of a conversation, it scores all the assistant's turns."""
 
 
 @dataclass(frozen=True)
-class Accuracy:
+class Accuracy(Metric):
     """A grade from 0 to 1 for what the model writes."""
 
     ask: Callable[[Item, bool], str]
@@ -30,7 +41,6 @@ class Accuracy:
     grade: Callable[[Item, str], Grade]
     needs: str = "text"
     max_new_tokens: int = 512
-    code_hash: str | None = None
 
 
 METRICS: dict[str, Likelihood | Accuracy] = {
@@ -69,7 +79,7 @@ def add_metric(
     if name in BUILT_IN:
         raise LesionError(f"{name!r} is a built-in metric. Choose another name.")
     if completion and not grade:
-        METRICS[name] = Likelihood(lambda item: (prompt(item), completion(item)))
+        METRICS[name] = Likelihood(lambda item: (prompt(item), completion(item)), functions=(prompt, completion))
         return
     if not grade or completion:
         raise LesionError("A metric needs either `grade` or `completion`, and not both.")
@@ -82,4 +92,4 @@ def add_metric(
             )
         return Grade(float(score or 0), unparsed=score is None)
 
-    METRICS[name] = Accuracy(lambda item, _: prompt(item), checked)
+    METRICS[name] = Accuracy(lambda item, _: prompt(item), checked, functions=(prompt, grade))

@@ -10,8 +10,11 @@ import numpy as np
 
 from lesion.core.requests import Completion, Floats, span_means
 from lesion.metrics.cases import Case
-from lesion.metrics.graders import Grade
+from lesion.metrics.graders import UNPARSED, Grade
 from lesion.metrics.registry import Accuracy, find_metric
+
+SANDBOXES = max(1, (cpu_count() or 2) // 2)
+"""At a time."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,7 @@ def _graded(case: Case, completion: Completion, grade: Grade) -> Result:
 def grade_all(answers: Sequence[tuple[Case, str | None]]) -> list[Grade]:
     """An answer of None stands for a reply that never left its thinking."""
     if all(case.metric == "code" for case, _ in answers):  # only sandboxes run apart from this process
-        with ThreadPoolExecutor(max(1, (cpu_count() or 2) // 2)) as pool:
+        with ThreadPoolExecutor(SANDBOXES) as pool:
             return list(pool.map(lambda each: _grade(*each), answers))
     return [_grade(case, answer) for case, answer in answers]
 
@@ -95,4 +98,4 @@ def grade_all(answers: Sequence[tuple[Case, str | None]]) -> list[Grade]:
 def _grade(case: Case, answer: str | None) -> Grade:
     metric = find_metric(case.metric)
     assert isinstance(metric, Accuracy)
-    return Grade(0.0, unparsed=True) if answer is None else metric.grade(case.item, answer)
+    return UNPARSED if answer is None else metric.grade(case.item, answer)
