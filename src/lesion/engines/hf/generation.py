@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, StoppingCriteria
 
 from lesion.core.conditions import Condition
+from lesion.core.patching import patched
 from lesion.core.requests import Completion, NotFiniteError, Prompt
-from lesion.engines.hf.patching import patched
 from lesion.engines.hf.runner import Runner
 from lesion.routing.edits import compile_edits
 
@@ -90,8 +90,8 @@ def generate(
         use_cache=True,
         eos_token_id=sorted(ends) or None,
         pad_token_id=pad,
-        # Only models that could be packed are known to keep all their state in the attention cache.
-        prefill_chunk_size=chunk if runner.path.packed and chunk < width else None,
+        # Other models may not carry their state from one chunk to the next.
+        prefill_chunk_size=chunk if runner.attention_only and chunk < width else None,
     )
     runner.steering.edits = compile_edits(
         [c for c in conditions for _ in prompts], runner.routers.layout, runner.device
