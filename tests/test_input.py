@@ -5,7 +5,6 @@ import re
 import tempfile
 from pathlib import Path
 
-import datasets
 import pandas as pd
 import pytest
 from architectures import byte_tokenizer
@@ -76,7 +75,8 @@ def test_every_format_keeps_awkward_texts(tmp_path):
         ("a.csv", b"id, text\n1, a\n", "a space after each separator"),
         ("a.csv", b"sentence\na\n", "no header"),
         ("a.parquet", b"PAR1", "not a whole Parquet"),
-        ("a.xlsx", b"PK", "Save it as"),
+        ("a.xlsx", b"PK", "not a whole workbook"),
+        ("a.pdf", b"%PDF", "Save it as"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -91,16 +91,6 @@ def test_named_columns_and_groups(tmp_path):
     items = read(tmp_path / "a.jsonl", prompt="q", completion="A").items
     assert [item.text for item in items] == ["q0 a", "q1 a", "q2 a", "q3 a"]
     assert items[0].group == items[1].group != items[2].group
-
-
-def test_a_data_set_is_streamed_through_the_real_loader(tmp_path, monkeypatch):
-    (tmp_path / "set").mkdir()
-    write_rows(tmp_path / "set" / "test.jsonl", ({"text": f"row {n}"} for n in range(30)))
-    assert problems(tmp_path / "set", path=None, hub="set", scan=10) == [f"row {n}" for n in range(10)]
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    with pytest.raises(lesion.LesionError, match="Cannot read data set nobody/nothing.*gated"):
-        read(tmp_path / "set", path=None, hub="nobody/nothing")
 
 
 def samples(path):

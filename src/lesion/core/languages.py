@@ -1,6 +1,7 @@
-"""Which axes are languages, and their FLORES-200 codes."""
+"""Which axes are languages, and their FLORES-200 codes, and the two scripts of Chinese."""
 
 import re
+from functools import cache
 
 _CODES = (
     "af:afr_Latn am:amh_Ethi ar:arb_Arab bg:bul_Cyrl bn:ben_Beng ca:cat_Latn cs:ces_Latn da:dan_Latn de:deu_Latn "
@@ -18,3 +19,23 @@ FLORES = dict(pair.split(":") for pair in _CODES.split())
 def flores_code(axis: str) -> str | None:
     """`ar` or `arb_Arab` as `arb_Arab`."""
     return axis if re.fullmatch(r"[a-z]{3}_[A-Z][a-z]{3}", axis) else FLORES.get(axis)
+
+
+HAN = re.compile("[\u4e00-\u9fff]")
+CHARACTER_SETS = {"Hans": ("gb2312", "big5"), "Hant": ("big5", "gb2312")}
+"""A script's own national character set, and the other's."""
+STRAY_SHARE = 0.02
+"""Names and quotations bring a few characters of the other script into any text."""
+JUDGED_CHARACTERS = 2000
+
+
+def in_script(text: str, script: str) -> bool:
+    """Whether Chinese text is Simplified (`Hans`) or Traditional (`Hant`), going by its beginning."""
+    characters = HAN.findall(text, 0, JUDGED_CHARACTERS)
+    return sum(_is_stray(character, script) for character in characters) <= STRAY_SHARE * len(characters)
+
+
+@cache
+def _is_stray(character: str, script: str) -> bool:
+    own, other = CHARACTER_SETS[script]
+    return not character.encode(own, "ignore") and bool(character.encode(other, "ignore"))

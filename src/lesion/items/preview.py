@@ -1,5 +1,6 @@
 """A drawn item as the model will get it."""
 
+from itertools import groupby
 from typing import Any
 
 from lesion.metrics.cases import Case
@@ -27,6 +28,11 @@ def preview(case: Case, tokenizer: Any) -> Preview:
 
     if case.prompt:
         parts = [part(case.prompt.tokens, False)]
+    elif len(case.spans) == 1:
+        span, skipped = case.spans[0], set(case.skipped)
+        counts = [index >= span.start and index - span.start not in skipped for index in range(len(span.tokens))]
+        runs = groupby(zip(span.tokens, counts, strict=True), key=lambda pair: pair[1])
+        parts = [part(tuple(token for token, _ in run), scored) for scored, run in runs]
     else:
         first = case.spans[0]
         endings = [part(span.tokens[span.start :], True).text for span in case.spans]

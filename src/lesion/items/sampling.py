@@ -1,18 +1,21 @@
 """Draw a study's items: seeded, usable, and never shared between the atlas and a test."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from lesion.core.errors import LesionError
 from lesion.core.text import counted
+from lesion.items.parallel import mark_translations, numbering_for
 from lesion.items.roles import Roles, marks
 from lesion.metrics import sandbox
 from lesion.metrics.cases import Case, Recipe, make_case
 from lesion.metrics.registry import find_metric, unit_of
 from lesion.records.sample import SampleSummary
 from lesion.study.items import Pool, read_pool
+from lesion.study.scanning import Room
 from lesion.study.schema import Study
 from lesion.study.section import ATLAS, FEWEST_ITEMS
 from lesion.study.source import Source
@@ -20,6 +23,9 @@ from lesion.study.source import Source
 DEFAULT_ITEMS = {True: 60, False: 120}
 """For the atlas, and for a pass."""
 FEWEST_GROUPS = 3
+ALL_POOLS_BYTES = 400 * 10**6
+SEEDS_PLANNED_FOR = 4
+"""Of a large source, further seeds draw from the rows that were kept for these."""
 Pools = dict[tuple[str, str], Pool]
 
 
@@ -33,46 +39,98 @@ def wanted_items(study: Study, name: str, axis: str) -> int:
     return study.corpora[name].setting("items", axis, DEFAULT_ITEMS[name == ATLAS])
 
 
-def read_pools(study: Study, include: Callable[[Source], bool] = lambda _: True) -> Pools:
-    """Everything that can be checked without a model."""
-    _check_metrics(study)
-    read: dict[str, Pool] = {}
-    pools: Pools = {}
-    for name, corpus in study.corpora.items():
-        for axis in study.axes_of(name):
-            source, recipe = corpus.source(axis), Recipe.of(corpus, axis)
-            if not include(source):
-                continue
-            try:
-                key = source.model_dump_json()
-                pool = pools[name, axis] = read[key] = read.get(key) or read_pool(study, source)
-                needs = find_metric(recipe.metric).needs
-                if len(pool.items) < FEWEST_ITEMS:
-                    raise LesionError(
-                        f"{pool.label} has {len(pool.items)} distinct items. An axis needs at least {FEWEST_ITEMS}."
-                    )
-                if not any(getattr(item, needs) for item in pool.items):
-                    raise LesionError(
-                        f"{pool.label} has no {needs}, which metric `{recipe.metric}` needs. "
-                        "Use another source or metric."
-                    )
-            except LesionError as error:
-                raise LesionError(f"{_place(name, axis)}: {error}") from error
+def read_pools(
+    study: Study,
+    include: Callable[[Source], bool] = lambda _: True,
+    commits: Mapping[tuple[str, str], str | None] | None = None,
+    to_run: bool = True,
+) -> Pools:
+    """Everything that can be checked without a model.
+
+    `commits` pins Hub data sets, by pass and axis. Unless it is `to_run` here, a study needs no sandbox.
+    """
+    _check_units(study)
+    if to_run and axes_that_run_code(study):
+        sandbox.require()
+    sources = {
+        (name, axis): _pinned(corpus.source(axis), (commits or {}).get((name, axis)))
+        for name, corpus in study.corpora.items()
+        for axis in study.axes_of(name)
+        if include(corpus.source(axis))
+    }
+    keys = {place: source.model_dump_json() for place, source in sources.items()}
+    room, read = _room(study), dict[str, Pool]()
+    for place, source in sources.items():
+        with _blaming(*place):
+            read[keys[place]] = read.get(keys[place]) or read_pool(study, source, room)
+            _check_pool(read[keys[place]], Recipe.of(study.corpora[place[0]], place[1]).metric)
+    for key, source in {keys[place]: source for place, source in sources.items()}.items():
+        corpora = {name for (name, _), each in keys.items() if each == key}
+        rivals = [read[each] for (name, _), each in keys.items() if name in corpora]
+        if (numbering := numbering_for(read[key], rivals)) != "items":
+            read[key] = read_pool(study, _pinned(source, read[key].commit), room, numbering)
+    pools = {place: read[key] for place, key in keys.items()}
+    mark_translations([[pool for (each, _), pool in pools.items() if each == name] for name in study.corpora])
     return pools
 
 
-def _check_metrics(study: Study) -> None:
-    metrics = set()
+def _pinned(source: Source, commit: str | None) -> Source:
+    return source.model_copy(update={"revision": commit}) if commit else source
+
+
+def _room(study: Study) -> Room:
+    places = [(name, axis) for name in study.corpora for axis in study.axes_of(name)]
+    seeds = [study.seed, *study.seeds][:SEEDS_PLANNED_FOR]
+    orders = tuple((seed, is_atlas) for seed in seeds for is_atlas in (True, False))
+    shots = max(Recipe.of(study.corpora[name], axis).shots for name, axis in places)
+    longest_draw = 2 * max(wanted_items(study, *place) for place in places) + shots  # some will be left out
+    ends = 2 if shots else 1
+    return Room(orders, shots > 0, longest_draw * len(orders) * ends, min(Room.size, ALL_POOLS_BYTES // len(places)))
+
+
+def _check_pool(pool: Pool, metric: str) -> None:
+    needs = find_metric(metric).needs
+    if len(pool.items) < FEWEST_ITEMS:
+        raise LesionError(f"{pool.label} has {len(pool.items)} distinct items. An axis needs at least {FEWEST_ITEMS}.")
+    if not any(getattr(item, needs) for item in pool.items):
+        raise LesionError(
+            f"{pool.label} has no {needs}, which metric `{metric}` needs. {pool.read_as} "
+            "Name the column in the source, or use another source or metric."
+        )
+
+
+def _check_units(study: Study) -> None:
     for name, corpus in study.passes.items():
         of_axis = {axis: Recipe.of(corpus, axis).metric for axis in study.axes_of(name)}
-        metrics |= set(of_axis.values())
         for domain, axes in study.domains.items():
             if len({unit_of(of_axis[axis]) for axis in axes if axis in of_axis}) > 1:
                 raise LesionError(
                     f"Pass {name!r} mixes nats and accuracy in domain {domain!r}, which cannot be compared. Split it."
                 )
-    if "code" in metrics:
-        sandbox.require()
+
+
+def axes_that_run_code(study: Study) -> list[tuple[str, str]]:
+    places = [(name, axis) for name in study.passes for axis in study.axes_of(name)]
+    return [(name, axis) for name, axis in places if Recipe.of(study.passes[name], axis).metric == "code"]
+
+
+def cannot_run(study: Study) -> list[str]:
+    """What this machine lacks for the study, in sentences."""
+    if places := axes_that_run_code(study):
+        try:
+            sandbox.require()
+        except LesionError as error:
+            passes = ", ".join(dict.fromkeys(repr(name) for name, _ in places))
+            return [f"This machine cannot run pass {passes}. {error}"]
+    return []
+
+
+@contextmanager
+def _blaming(name: str, axis: str) -> Iterator[None]:
+    try:
+        yield
+    except LesionError as error:
+        raise LesionError(f"{_place(name, axis)}: {error}") from error
 
 
 def _place(name: str, axis: str) -> str:
@@ -94,13 +152,29 @@ def draw_samples(
             roles.assign(name, cases)
     samples = {}
     for name, axis in sorted(pools, key=lambda key: key[0] != ATLAS):  # the atlas has first choice
-        sample = _draw(study, name, axis, pools[name, axis], roles, tokenizer, context_length or 2**62)
+        sample = _draw(study, name, axis, pools[name, axis], roles, tokenizer, context_length)
         roles.assign(name, sample.cases)
         samples[name, axis] = sample
     return samples
 
 
-def _draw(study: Study, name: str, axis: str, pool: Pool, roles: Roles, tokenizer: Any, context_length: int) -> Sample:
+def unusable(case: Case, context_length: int | None) -> str | None:
+    """Why the case cannot be scored, if it cannot."""
+    if any(span.scored < 1 for span in case.spans) or (case.pieces and not "".join(case.pieces)):
+        return "too_short"
+    longest = max((len(span.tokens) for span in case.spans), default=case.length)
+    return "too_long" if context_length and longest > context_length else None
+
+
+def _available(pool: Pool, drawn: int, left_out: Counter[str]) -> int | None:
+    """The items not looked at are taken to be unusable as often as the others were."""
+    looked_at = drawn + left_out.total() - pool.empty - pool.repeated
+    return None if pool.size is None else round(pool.size * drawn / looked_at)
+
+
+def _draw(
+    study: Study, name: str, axis: str, pool: Pool, roles: Roles, tokenizer: Any, context_length: int | None
+) -> Sample:
     recipe, wanted = Recipe.of(study.corpora[name], axis), wanted_items(study, name, axis)
     needs = find_metric(recipe.metric).needs
     ordered = pool.shuffled(study.seed, name == ATLAS)
@@ -116,12 +190,8 @@ def _draw(study: Study, name: str, axis: str, pool: Pool, roles: Roles, tokenize
             left_out["few_shot" if is_example else "empty"] += 1
             continue
         case = make_case(name, axis, recipe, item, examples, tokenizer, study.seed)
-        if reason := roles.conflict(case):
+        if reason := roles.conflict(case) or unusable(case, context_length):
             left_out[reason] += 1
-        elif any(span.scored < 1 for span in case.spans) or (case.pieces and not "".join(case.pieces)):
-            left_out["too_short"] += 1
-        elif max((len(span.tokens) for span in case.spans), default=case.length) > context_length:
-            left_out["too_long"] += 1
         elif cases.setdefault(case.request, case) is not case:
             left_out["repeated"] += 1
     drawn, reasons = list(cases.values()), dict(+left_out)
@@ -153,5 +223,6 @@ def _draw(study: Study, name: str, axis: str, pool: Pool, roles: Roles, tokenize
         metric_code=find_metric(recipe.metric).code_hash,
         read_as=pool.read_as,
         commit=pool.commit,
+        available=_available(pool, len(drawn), left_out),
     )
     return Sample(drawn, summary)

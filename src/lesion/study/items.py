@@ -1,34 +1,45 @@
 """A source as items, in a seeded order."""
 
 import re
-from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from typing import Any
 
-from lesion.core.errors import LesionError, first_line, suggest
+from lesion.core.errors import LesionError, suggest
 from lesion.core.hashing import digest, seed_for
-from lesion.study.formats import FORMATS, Item, format_of
-from lesion.study.readers import Row, column_name, read_file, read_hub
+from lesion.study import identity
+from lesion.study.formats import Item
+from lesion.study.readers.hub import HubSet, open_hub
+from lesion.study.readers.local import LocalFiles, find_files
+from lesion.study.readers.rows import Row, column_name
+from lesion.study.reading import choose_reading, is_header, listed
+from lesion.study.scanning import Counts, Kept, Numbering, Room, Scan, Selection
 from lesion.study.schema import Study
 from lesion.study.section import FEWEST_ITEMS
 from lesion.study.source import Source
 
-ID_COLUMNS = ("id", "task_id", "unique_id", "question_id")
-GROUP_COLUMNS = ("group", "title", "link", "article", "flores_passage", "context")
-ARTICLE_IN_ID = re.compile(r"(.+):\d+-\d+|(\d+)-\d+")
-"""`article:first-last` sentences, or `article-paragraph`."""
+FIRST_ROWS = 50
+"""Enough to tell how to read the rest."""
+DECIMAL = re.compile(r"\d+\.\d*[1-9]\d*")
 
 
 @dataclass(frozen=True)
 class Pool:
     label: str
     items: list[Item]
+    """Of a large source, only those that come early in the study's orders."""
     empty: int
     repeated: int
     corpus: str
     """A hash of the contents: two passes use one corpus if they share it."""
     read_as: str = ""
     commit: str | None = None
+    size: int | None = None
+    """About how many items the source has, if all of it was read."""
+    has_ids: bool = False
+    is_whole: bool = True
+    counts: Counts = field(default_factory=Counts)
 
     def shuffled(self, *purpose: Any) -> list[Item]:
         """Ordered by a hash of the id, so that parallel corpora give the same passages in every language."""
@@ -36,83 +47,104 @@ class Pool:
         return sorted(self.items, key=lambda item: seed_for(salt, item.id))
 
 
-def read_pool(study: Study, source: Source) -> Pool:
-    renames = {
-        role: column_name(column)
-        for role in ("text", "prompt", "completion", "answer")
-        if (column := getattr(source, role))
-    }
-
-    def is_header(columns: Collection[str]) -> bool:
-        return set(renames.values()) <= set(columns) if renames else format_of(columns) is not None
-
+def open_source(study: Study, source: Source) -> LocalFiles | HubSet:
     if source.path is not None:
-        rows = read_file(study.locate(source.path), is_header)
-    else:
-        folder = study.locate(source.hub or "")
-        rows = read_hub(source, str(folder) if folder.is_dir() else source.hub or "")
-    filled = [(number, row) for number, row in rows if not all(map(_is_blank, row.values()))]
-    if not filled:
-        raise LesionError(f"{source.label} is empty. An axis needs at least {FEWEST_ITEMS} items.")
-    columns = list(dict.fromkeys(name for _, row in filled for name in row))
-    for column in [*renames.values(), *(column_name(name) for name in (source.id, source.group) if name)]:
-        if column not in columns:
-            raise LesionError(f"{source.label} has no column {column!r}. {suggest(column, columns)}")
-    items = _items(source.label, filled, columns, renames)
-    _identify(items, source, columns)
-    distinct: dict[str, Item] = {}
-    for item in items:
-        distinct.setdefault(repr((item.question, item.solution, item.options)), item)
+        return find_files(source, study.locate(""), study.locate(source.path))
+    return open_hub(source, study.locate(source.hub or ""))
+
+
+def read_pool(study: Study, source: Source, room: Room | None = None, numbering: Numbering = "items") -> Pool:
+    opened, room = open_source(study, source), room or Room()
+    scan, selection = _scan(opened, source, room, numbering)
+    if scan.id_columns and not identity.tell_rows_apart(list(scan.kept.values())):
+        scan, selection = _scan(opened, source, room, numbering, use_ids=False)
+    kept, counts, columns = list(scan.kept.values()), scan.counts, list(selection.columns)
+    distinct: dict[str, tuple[Item, Kept]] = {}
+    built = list(zip(scan.reading.items(source, [each.row for each in kept]), kept, strict=True))
+    filled = [(item, row) for item, row in built if item.problem or item.passage or item.messages]
+    for item, row in filled:
+        distinct.setdefault(repr((item.question, item.solution, item.options)), (item, row))
+    items, rows = [item for item, _ in distinct.values()], [row for _, row in distinct.values()]
+    identity.assign_ids(items, rows)
+    grouped_by = identity.assign_groups(items, rows, source, columns, scan.reading.columns.get("context"))
+    size = len(items) if scan.is_whole else counts.items - counts.repeated - counts.other_script
     return Pool(
-        source.label,
-        list(distinct.values()),
-        len(rows) - len(items),
-        len(items) - len(distinct),
-        digest(sorted(distinct)),
+        label=source.label,
+        items=items,
+        empty=counts.empty + len(built) - len(filled),
+        repeated=counts.repeated + len(filled) - len(items),
+        corpus=digest(sorted(distinct)),
+        read_as=" ".join([*_notes(scan, selection, grouped_by), *opened.notes()]),
+        commit=opened.commit,
+        size=None if opened.partial else size,
+        has_ids=bool(scan.id_columns),
+        is_whole=scan.is_whole,
+        counts=counts,
     )
 
 
-def _is_blank(value: Any) -> bool:
-    return value is None or value != value or (isinstance(value, str) and not value.strip())
+def _scan(
+    opened: LocalFiles | HubSet,
+    source: Source,
+    room: Room,
+    numbering: Numbering,
+    use_ids: bool = True,
+    known_columns: list[str] | None = None,
+) -> tuple[Scan, Selection]:
+    """The first rows decide the reading. If later ones bring columns that change it, the source is read again."""
+    selection = Selection(source)
+    rows = iter(selection.rows(opened.rows(partial(is_header, source))))
+    first_rows: list[Row] = []
+    for row in rows:
+        first_rows.append(row)
+        if selection.chosen == FIRST_ROWS:
+            break
+    if not selection.seen:
+        raise LesionError(f"{source.label} is empty. An axis needs at least {FEWEST_ITEMS} items.")
+    filled = [row for row in first_rows if row.fields]
+    columns = known_columns or list(dict.fromkeys([*selection.columns, *_columns_to_come(selection, source)]))
+    reading, ids = choose_reading(source, columns, filled), identity.id_columns(source, columns)
+    if not selection.chosen:
+        raise _none_chosen(source, selection)
+    decimal_ids = any(DECIMAL.fullmatch(str(row.fields.get(column))) for row in filled for column in ids)
+    scan = Scan(source, reading, ids if use_ids else [], numbering, room, decimal_ids)
+    scan.take(chain(first_rows, rows))
+    columns = list(selection.columns)
+    if (choose_reading(source, columns, filled), identity.id_columns(source, columns)) != (reading, ids):
+        return _scan(opened, source, room, numbering, use_ids, columns)
+    return scan, selection
 
 
-def _items(label: str, rows: list[Row], columns: list[str], renames: dict[str, str]) -> list[Item]:
-    present = ["text"] if "text" in renames else ["prompt"] if "prompt" in renames else [*columns, *renames]
-    needed = format_of(present)
-    if needed is None:
-        raise LesionError(
-            f"{label} has the columns {', '.join(columns[:12])}, and none that lesion knows. Call one `text`, "
-            "or name it "
-            'in the study: { path = "...", text = "my_column" }.'
-        )
-    items = []
-    for number, row in rows:
-        fields = row | {role: row.get(column) for role, column in renames.items()}
-        if needed[0] not in fields:
-            raise LesionError(f"{label}, row {number}: there is no `{needed[0]}`, which other rows have. Add it.")
-        if _is_blank(fields[needed[0]]):
-            continue
-        try:
-            items.append(FORMATS[needed](fields))
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
-            raise LesionError(f"{label}, row {number}: {first_line(error)}. Mend or remove the row.") from error
-        items[-1].row = row
-    return items
+def _columns_to_come(selection: Selection, source: Source) -> list[str]:
+    """Named columns that the rows still to come may have."""
+    optional = [name for name in (source.id, source.group, source.completion, source.answer, source.context) if name]
+    return [column_name(name) for name in optional] if selection.chosen == FIRST_ROWS else []
 
 
-def _identify(items: list[Item], source: Source, columns: list[str]) -> None:
-    def values(named: str | None, usual: tuple[str, ...]) -> list[str]:
-        column = column_name(named) if named else next((name for name in usual if name in columns), "")
-        return [
-            "" if _is_blank(item.row.get(column)) or not column else str(item.row[column]).strip() for item in items
+def _none_chosen(source: Source, selection: Selection) -> LesionError:
+    column, wanted = [(name, values) for name, values in source.where.items() if column_name(name) in selection.others][
+        -1
+    ]
+    found = [value for value, _ in selection.others[column_name(column)].most_common(20)]
+    return LesionError(
+        f"{source.label} has no row whose `{column}` is {' or '.join(map(repr, wanted))}. {suggest(wanted[0], found)}"
+    )
+
+
+def _notes(scan: Scan, selection: Selection, grouped_by: str) -> list[str]:
+    source, notes = scan.source, [scan.reading.described()]
+    if source.where:
+        chosen_by = " and ".join(f"`{column}` is {' or '.join(values)}" for column, values in source.where.items())
+        notes.append(f"The {selection.chosen:,} of {selection.seen:,} rows whose {chosen_by}.")
+        notes += [
+            f"Rows without any `{column}`: {others['']:,}." for column, others in selection.others.items() if others[""]
         ]
-
-    ids = values(source.id, ID_COLUMNS)
-    if not all(ids) or len(set(ids)) < len(ids):
-        ids = [str(number) for number in range(1, len(items) + 1)]
-    groups = [""] * len(items) if source.group is False else values(source.group, GROUP_COLUMNS)
-    if source.group is None and not any(groups):
-        articles = [found[1] or found[2] if (found := ARTICLE_IN_ID.fullmatch(each)) else "" for each in ids]
-        groups = articles if all(articles) and len(set(articles)) >= FEWEST_ITEMS else groups
-    for item, own, group in zip(items, ids, groups, strict=True):
-        item.id, item.group = own, f"{seed_for(group):x}" if group else f"item {own}"
+    if scan.counts.other_script:
+        notes.append(f"Rows not in the script {source.script}: {scan.counts.other_script:,}.")
+    ids = f"Ids from {listed(scan.id_columns)}" if scan.id_columns else "Numbered in order"
+    groups = {"": "", "ids": ", grouped by the article in the id"}.get(grouped_by, f", grouped by `{grouped_by}`")
+    notes.append(f"{ids}{groups}.")
+    used = {*scan.reading.used, *scan.id_columns, grouped_by or None, *map(column_name, source.where)}
+    if unused := [column for column in selection.columns if column not in used]:
+        notes.append(f"Not used: {listed(unused)}.")
+    return notes
