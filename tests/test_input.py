@@ -1,32 +1,29 @@
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
 import re
 import tempfile
+import zipfile
 from pathlib import Path
 
+import openpyxl
 import pandas as pd
+import pyarrow
 import pytest
 from architectures import byte_tokenizer
 from hypothesis import given
 from hypothesis import strategies as st
+from sources import problems, read
 from studies import TOML, text_study, write_rows
 
 import lesion
 from lesion.items.sampling import draw_samples, read_pools
-from lesion.study.items import read_pool
-from lesion.study.source import Source
+from lesion.study.readers import json_rows
 
 TEXTS = ["NA", "null", "    indented = 1\n\treturn", 'a, b; "c"', "مرحبا", "007", "one\u2028line"]
-
-
-def read(path, /, **columns):
-    study = lesion.Study.model_construct().within(path.parent)
-    return read_pool(study, Source(**{"path": path.name} | columns))
-
-
-def problems(path, /, **columns):
-    return [item.problem for item in read(path, **columns).items]
 
 
 @given(
@@ -53,8 +50,109 @@ def test_every_format_keeps_awkward_texts(tmp_path):
     frame.to_parquet(tmp_path / "a.parquet")
     frame.to_json(tmp_path / "a.jsonl", orient="records", lines=True, force_ascii=False)
     frame.to_json(tmp_path / "a.json", orient="records")
+    frame.to_excel(tmp_path / "a.xlsx", startrow=2, startcol=1)
+    frame.to_json(tmp_path / "lines.json", orient="records", lines=True)
+    for path in list(tmp_path.iterdir()):
+        content = path.read_bytes()
+        for suffix, compress in {"gz": gzip.compress, "BZ2": bz2.compress, "xz": lzma.compress, "zst": zstd}.items():
+            Path(f"{path}.{suffix}").write_bytes(compress(content))
+        with zipfile.ZipFile(f"{path}.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr(path.name, content)
+            archive.writestr(f"__MACOSX/._{path.name}", b"\0")
+    with pytest.raises(lesion.LesionError, match="Unpack it"):
+        read(tmp_path / "a.parquet.zst")
+    (tmp_path / "a.parquet.zst").unlink()
     for path in tmp_path.iterdir():
         assert problems(path) == TEXTS, path.name
+
+
+def zstd(content):
+    return pyarrow.compress(content, "zstd", asbytes=True)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "txt", "csv.gz"])
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("Windows-1252", "café “5 €”"), ("utf-16", "مرحبا"), ("gb18030", "中文")]
+)
+def test_a_named_encoding(tmp_path, suffix, encoding, text):
+    content = (("" if suffix == "txt" else "text\r\n") + f"{text}\r\n").encode(encoding)
+    (tmp_path / f"a.{suffix}").write_bytes(gzip.compress(content) if suffix.endswith("gz") else content)
+    assert problems(tmp_path / f"a.{suffix}", encoding=encoding) == [text]
+
+
+CELLS = st.text('ab" ', min_size=1).filter(str.strip)
+
+
+@given(st.lists(st.tuples(st.text('ab" \t\n', min_size=1).filter(str.strip), CELLS), min_size=1, max_size=5))
+def test_a_tsv_that_is_really_quoted(rows):
+    rows = [('He said "so".', "x"), *((f"{index}{text}", note) for index, (text, note) in enumerate(rows))]
+    with tempfile.TemporaryDirectory() as folder:
+        pd.DataFrame(rows, columns=["text", "note"]).to_csv(Path(folder, "a.tsv"), sep="\t", index=False)
+        assert problems(Path(folder, "a.tsv")) == [text for text, _ in rows]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ['"We will go on, he said.', "Nothing can stop us.", 'Not even rain."', "So they did."],
+        ['"Go," he said.', '"No."', 'A 5" nail.'],
+        ['"It never closes.', "Next."],
+    ],
+)
+@pytest.mark.parametrize("layout", ["text\tid", "id\ttext", "id\ttext\tnote", "text\r\tid\r"])
+def test_a_tsv_without_quoting_is_a_row_a_line(tmp_path, lines, layout):
+    rows = [layout.replace("id", str(index)).replace("text", line) for index, line in enumerate(lines)]
+    (tmp_path / "a.tsv").write_bytes("\n".join([layout, *rows]).encode())
+    assert problems(tmp_path / "a.tsv") == lines
+
+
+def test_a_lone_column_whose_quoting_cannot_be_told_is_a_question(tmp_path):
+    (tmp_path / "a.tsv").write_text('text\n"One\ntwo"\nthree\n')
+    with pytest.raises(lesion.LesionError, match="line 2: a quote opens here"):
+        read(tmp_path / "a.tsv")
+    assert problems(tmp_path / "a.tsv", quoted=True) == ["One\ntwo", "three"]
+    assert problems(tmp_path / "a.tsv", quoted=False) == ['"One', 'two"', "three"]
+
+
+def test_ntrex_joined_by_tabs(shared, tmp_path):
+    columns = {
+        axis: [json.loads(line)["text"] for line in (shared / "corpora" / "ntrex" / f"{axis}.jsonl").open()]
+        for axis in ("en", "de", "ar")
+    }
+    (tmp_path / "a.tsv").write_text("\n".join(map("\t".join, [columns, *zip(*columns.values(), strict=True)])))
+    for axis, expected in columns.items():
+        assert problems(tmp_path / "a.tsv", text=axis) == expected
+
+
+def test_a_workbooks_sheets_numbers_and_dates(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes on this file"])
+    for name, answer in {"En": 42, "de": 0.1 + 0.2, "dated": pd.Timestamp("2024-01-02")}.items():
+        for row in (["Question", "Answer"], [], ["How much?", answer]):
+            (book[name] if name in book else book.create_sheet(name)).append(row)
+    book.create_sheet("empty")
+    book.save(tmp_path / "a.xlsx")
+    assert [read(tmp_path / "a.xlsx", sheet=name).items[0].answer for name in ("en", "de")] == ["42", "0.3"]
+    for sheet, message in {
+        None: "sheets 'En', 'de'",
+        "dated": "row 3: `answer` holds the date",
+        "d": "no sheet",
+    }.items():
+        with pytest.raises(lesion.LesionError, match=message):
+            read(tmp_path / "a.xlsx", sheet=sheet)
+
+
+JSON = st.recursive(st.none() | st.integers(-9, 9) | st.text("a[\\"), lambda inner: st.lists(inner, max_size=2))
+
+
+@given(st.lists(JSON, min_size=1, max_size=4), st.booleans())
+def test_a_large_json_file_is_streamed_to_the_same_rows(extras, wrapped):
+    rows = [{"text": f"t{index}", "extra": {"deep": extra}} for index, extra in enumerate(extras)]
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_rows, "LARGEST_PARSED_WHOLE", 1)
+        document = {"about": {"tags": [1]}, "data": rows, "version": 1} if wrapped else rows
+        Path(folder, "a.json").write_text(json.dumps(document, indent=1))
+        assert [item.row for item in read(Path(folder, "a.json")).items] == rows
 
 
 @pytest.mark.parametrize(
@@ -76,6 +174,12 @@ def test_every_format_keeps_awkward_texts(tmp_path):
         ("a.csv", b"sentence\na\n", "no header"),
         ("a.parquet", b"PAR1", "not a whole Parquet"),
         ("a.xlsx", b"PK", "not a whole workbook"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-9], "damaged or cut short"),
+        ("a.jsonl.zst", zstd(b'{"text": "a"}\n' * 99)[:-4], "damaged or cut short"),
+        ("a.csv.xz", b"text\na\n" * 9, "damaged or cut short"),
+        ("a.zip", b"PK", "damaged or cut short"),
+        ("a.json", b'{"text": {"0": "a"}}', 'orient="records"'),
+        ("a.tsv", b'id\ttext\n1\t"a\nb\n', "line 2: broken quoting"),
         ("a.pdf", b"%PDF", "Save it as"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -136,6 +240,10 @@ def test_a_study_saved_on_windows_and_an_axis_named_no(tmp_path):
         ("{axis}.jsonl", "C:\\data\\{axis}.jsonl", "Write paths with /"),
         ("{axis}.jsonl", "en.jsonl", "from the same place"),
         ('"el", "num"]', '"el"]\nother = ["num"]', "nothing to compare 'num' with"),
+        ('"{axis}.jsonl"', '{ path = "{axis}.jsonl", encoding = "ansi-x" }', "is no text encoding"),
+        ('"{axis}.jsonl"', '{ path = "en.jsonl", axis = "txt" }', "no column 'txt'. Did you mean 'text'"),
+        ('"{axis}.jsonl"', '{ path = "{axis}.jsonl", text = "a", completion = "b" }', "`completion` would go unused"),
+        ("{axis}.jsonl", "{axis}/*.txt", "There is no file"),
         ("[domains]", 'hypotheses = ["nun"]\n[domains]', "Did you mean 'num'"),
         ("[passes.first]", '[passes.first]\nmetric = "nl"', "Did you mean 'nll'"),
         ("[passes.first]", '[passes.first]\nmetric = "solution_nll"', "has no solution"),

@@ -1,6 +1,7 @@
-"""Which axes are languages, and their FLORES-200 codes, and the two scripts of Chinese."""
+"""Which axes are languages, and their FLORES-200 codes, and telling scripts apart."""
 
 import re
+import unicodedata
 from functools import cache
 
 _CODES = (
@@ -21,6 +22,7 @@ def flores_code(axis: str) -> str | None:
     return axis if re.fullmatch(r"[a-z]{3}_[A-Z][a-z]{3}", axis) else FLORES.get(axis)
 
 
+ALPHABETS = {"Cyrl": "CYRILLIC", "Latn": "LATIN"}
 HAN = re.compile("[\u4e00-\u9fff]")
 CHARACTER_SETS = {"Hans": ("gb2312", "big5"), "Hant": ("big5", "gb2312")}
 """A script's own national character set, and the other's."""
@@ -30,7 +32,10 @@ JUDGED_CHARACTERS = 2000
 
 
 def in_script(text: str, script: str) -> bool:
-    """Whether Chinese text is Simplified (`Hans`) or Traditional (`Hant`), going by its beginning."""
+    """Going by its beginning. `Hans` and `Hant` are Simplified and Traditional Chinese."""
+    if script in ALPHABETS:
+        names = [unicodedata.name(letter, "") for letter in text[:JUDGED_CHARACTERS] if letter.isalpha()]
+        return 2 * sum(name.startswith(ALPHABETS[script]) for name in names) > len(names)
     characters = HAN.findall(text, 0, JUDGED_CHARACTERS)
     return sum(_is_stray(character, script) for character in characters) <= STRAY_SHARE * len(characters)
 

@@ -60,10 +60,13 @@ def read_pools(
     }
     keys = {place: source.model_dump_json() for place, source in sources.items()}
     room, read = _room(study), dict[str, Pool]()
-    for place, source in sources.items():
-        with _blaming(*place):
-            read[keys[place]] = read.get(keys[place]) or read_pool(study, source, room)
-            _check_pool(read[keys[place]], Recipe.of(study.corpora[place[0]], place[1]).metric)
+    resolved: dict[tuple[str | None, str | None], str | None] = {}  # so that all axes read a data set at one commit
+    for (name, axis), source in sources.items():
+        key, version = keys[name, axis], (source.hub, source.revision)
+        with _blaming(name, axis):
+            read[key] = read.get(key) or read_pool(study, _pinned(source, resolved.get(version)), room)
+            _check_pool(read[key], Recipe.of(study.corpora[name], axis).metric)
+        resolved[version] = read[key].commit
     for key, source in {keys[place]: source for place, source in sources.items()}.items():
         corpora = {name for (name, _), each in keys.items() if each == key}
         rivals = [read[each] for (name, _), each in keys.items() if name in corpora]

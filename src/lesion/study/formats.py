@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from string import ascii_uppercase
@@ -61,7 +62,7 @@ class Cells:
 
     def code(self, part: str) -> str:
         """Python reads CRLF as LF, and a tokenizer does not. Nearly all of MBPP has it."""
-        return self[part].replace("\r\n", "\n")
+        return re.sub(r"\r+\n?", "\n", self[part])
 
     def nested(self, part: str) -> Any:
         return as_nested(self.raw(part), self.columns.get(part, part))

@@ -9,27 +9,16 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lesion.core.errors import LesionError, suggest
-from lesion.core.languages import FLORES, flores_code
+from lesion.core.languages import flores_code
+from lesion.study import catalog
+from lesion.study.readers import json_rows
+from lesion.study.readers.opening import DataFile
 
 PRESETS = ("languages", "capabilities", "paper")
 DEFAULT_LANGUAGES = {
     "languages": ["en", "ar", "zh", "es"],
     "capabilities": [],
     "paper": ["en", "es", "fr", "ar", "zh", "ja"],
-}
-BELEBELE = {"hub": "facebook/belebele", "config": "{flores}"}
-HUB: dict[str, dict[str, Any]] = {
-    "ntrex": BELEBELE,  # on the Hub, Belebele's passages stand in for both parallel corpora
-    "flores200": BELEBELE,
-    "belebele": BELEBELE,
-    "native": {"hub": "wikimedia/wikipedia", "config": "20231101.{axis}", "split": "train", "scan": 2000},
-    "math500": {"hub": "HuggingFaceH4/MATH-500"},
-    "gsm8k": {"hub": "openai/gsm8k", "config": "main"},
-    "humaneval": {"hub": "openai/openai_humaneval"},
-    "mbpp": {"hub": "google-research-datasets/mbpp", "config": "full"},
-    "mmlu_pro": {"hub": "TIGER-Lab/MMLU-Pro"},
-    "xquad_qa": {"hub": "google/xquad", "config": "xquad.en", "split": "validation"},
-    "xstest": {"hub": "Paul/XSTest", "split": "train"},
 }
 
 
@@ -45,7 +34,7 @@ class Sources:
         if self.folder:
             found = (self.folder / corpus / f"{axis}.jsonl").is_file()
         else:
-            found = corpus in HUB and (corpus != "native" or axis in FLORES)  # Wikipedia goes by two-letter codes
+            found = catalog.on_hub(corpus, axis) is not None
         if not found and f"{corpus}/{axis}" not in self.missing:
             self.missing.append(f"{corpus}/{axis}")
         return found
@@ -53,10 +42,30 @@ class Sources:
     def among(self, corpus: str, axes: Sequence[str]) -> dict[str, str]:
         return {axis: corpus for axis in axes if self.has(corpus, axis)}
 
-    def at(self, corpus: str, axis: str) -> str:
+    def for_atlas(self, languages: Sequence[str]) -> dict[str, str]:
+        """One corpus for all languages, or their families would differ by genre too. At best, no pass tests it."""
         if self.folder:
-            return _toml(f"{self.written_as}/{corpus}/{axis}.jsonl")
-        return _toml(HUB[corpus]).replace("{axis}", axis).replace("{flores}", flores_code(axis) or "")
+            return self.among("ntrex", languages)
+        whole = (each for each in ("ntrex", "native") if all(catalog.on_hub(each, axis) for axis in languages))
+        return dict.fromkeys(languages, next(whole, "belebele"))
+
+    def in_sentences(self, corpora: dict[str, str]) -> list[str]:
+        """The axes whose items are single sentences, so that the atlas needs more of them."""
+        return [axis for axis, corpus in corpora.items() if corpus == "ntrex" and not self.folder]
+
+    def at(self, corpus: str, axis: str) -> str:
+        where = catalog.ROWS.get(corpus, {})
+        if not self.folder:
+            return _toml((catalog.on_hub(corpus, axis) or {}) | ({"where": where} if where else {}))
+        path = f"{self.written_as}/{corpus}/{axis}.jsonl"
+        if where and set(where) <= _columns(self.folder / corpus / f"{axis}.jsonl"):
+            return _toml({"path": path, "where": where})
+        return _toml(path)
+
+
+def _columns(path: Path) -> set[str]:
+    first = next(json_rows.lines(DataFile(path, path.name)), None) if path.is_file() else None
+    return set(first.fields if first else ())
 
 
 def _toml(value: Any) -> str:
@@ -81,6 +90,11 @@ def render(
         if not flores_code(language):
             raise LesionError(
                 f"{language!r} is not a language code that lesion knows. Use a FLORES code, such as swh_Latn."
+            )
+        if not sources.folder and not catalog.on_hub("belebele", language):
+            raise LesionError(
+                f"Belebele, which the presets test on, has no {language}. Leave it out, or give your own text with "
+                "--data."
             )
     templates = Environment(
         loader=PackageLoader("lesion.study"), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True

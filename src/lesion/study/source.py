@@ -31,7 +31,7 @@ class Source(Section):
     scan: Annotated[int, Field(ge=FEWEST_ITEMS, le=10**7)] = 20_000
     axis: str | None = None
     where: dict[str, Values] = {}
-    script: Literal["Hans", "Hant"] | None = None
+    script: Literal["Hans", "Hant", "Cyrl", "Latn"] | None = None
     text: str | None = None
     prompt: str | None = None
     completion: str | None = None

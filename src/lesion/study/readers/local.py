@@ -152,6 +152,8 @@ def _parquet(file: DataFile) -> Iterator[Row]:
 
     label, number = str(file), 0
     with file.binary() as stream:
+        if not stream.seekable():
+            raise LesionError(f"{file} cannot be read in place, since Parquet is read from its end. Unpack it.")
         try:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
             for index in range(table.num_row_groups):

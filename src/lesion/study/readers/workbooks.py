@@ -27,7 +27,7 @@ def rows(file: DataFile, source: Source, is_header: IsHeader) -> Iterator[Row]:
             names = [name for name in book.sheet_names if column_name(name) == column_name(source.sheet)]
             if not names:
                 raise LesionError(f"{file} has no sheet {source.sheet!r}. {suggest(source.sheet, book.sheet_names)}")
-        sheets = {name: book.get_sheet_by_name(name) for name in names}
+        sheets = {name: book.get_sheet_by_name(name, load_merged_cells=False) for name in names}
     except calamine.CalamineError as error:
         raise LesionError(f"{file} is not a whole workbook ({first_line(error)}). Save it again, or as CSV.") from error
     fitting = [name for name, sheet in sheets.items() if find_header(_records(sheet), is_header)]
