@@ -15,18 +15,20 @@ import time
 from itertools import islice
 from pathlib import Path
 
-FORMATS = ["jsonl", "json", "csv", "tsv", "txt", "parquet", "documents"]
+FORMATS = ["jsonl", "json", "csv", "tsv", "txt", "parquet", "documents", "books"]
 CHARACTERS = 500
 
 
 def texts(megabytes):
     chance = random.Random(0)
     for _ in range(int(megabytes * 1e6) // CHARACTERS):
-        yield chance.randbytes(CHARACTERS // 7 * 3).hex(" ", 3)
+        yield chance.randbytes(CHARACTERS * 3 // 7).hex(" ", 3)
 
 
 def write(path, form, megabytes):
     source = texts(megabytes)
+    if form == "books":  # rows of a megabyte
+        form, source = "jsonl", (" ".join(each) for each in iter(lambda rest=source: list(islice(rest, 2000)), []))
     if form == "parquet":
         import pyarrow.parquet
 
@@ -78,7 +80,7 @@ def main():
         print(f"base: {base['peak'] / 1e6:.0f} MB")
         for form in settings.formats:
             with tempfile.TemporaryDirectory(dir=name) as scratch:
-                path = Path(scratch, f"large.{form}")
+                path = Path(scratch, "large.jsonl" if form == "books" else f"large.{form}")
                 in_new_process("write", path, form, settings.megabytes)
                 found = json.loads(in_new_process("sample", path, small))
             print(

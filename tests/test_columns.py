@@ -149,7 +149,7 @@ def test_one_table_for_all_axes_in_any_letter_case(tmp_path):
     assert sorted(texts(drawn["atlas", "en"]) + texts(drawn["test", "en"])) == sorted(f"en {n}" for n in range(20))
     assert [text.replace("en", "de") for text in texts(drawn["test", "en"])] == texts(drawn["test", "de"])
     assert "20 of 61 rows" in drawn["test", "de"].summary.read_as
-    assert "Rows without any `language`: 1" in drawn["test", "de"].summary.read_as
+    assert "`language`: EN (20), fr (20), blank (1)" in drawn["test", "de"].summary.read_as
     with pytest.raises(lesion.LesionError, match="no row whose `language` is 'fra'. Did you mean 'fr'"):
         draw(study_of(tmp_path, {"path": "all.csv", "axis": "language"}, axes=("en", "fra")))
 

@@ -155,3 +155,13 @@ def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch):
     (tmp_path / "a.jsonl").write_text(json.dumps("a") + "\n" + json.dumps("b" * 200))
     with pytest.raises(lesion.LesionError, match="line 2: over the limit"):
         read(tmp_path / "a.jsonl")
+
+
+def test_a_book_is_cut_when_read_and_scored_as_if_whole(tmp_path, monkeypatch):
+    for axis in ("en", "de"):
+        write_rows(tmp_path / f"{axis}.jsonl", (f"{axis} {n} " + "word " * 20_000 for n in range(20)))
+    cut = draw(study_of(tmp_path, "{axis}.jsonl"))["test", "en"]
+    monkeypatch.setattr(sampling, "LONGEST_TEXT", 10**9)
+    whole = draw(study_of(tmp_path, "{axis}.jsonl"))["test", "en"]
+    assert len(texts(cut)[0]) < len(texts(whole)[0])
+    assert (cut.summary.fingerprints, cut.summary.cut) == (whole.summary.fingerprints, 12)

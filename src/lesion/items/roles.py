@@ -1,6 +1,7 @@
 """An item is for the atlas or for a test, never both. This file alone keeps them apart."""
 
 import hashlib
+import unicodedata
 from collections.abc import Iterable, Set
 from typing import Any, Literal
 
@@ -16,8 +17,9 @@ def role_of(corpus_name: str) -> Role:
 
 
 def mark(text: str) -> str:
-    """A hash that ignores spacing and letter case."""
-    return hashlib.sha256(" ".join(text.split()).casefold().encode()).hexdigest()[:16]
+    """A hash that ignores spacing, letter case and how accents are composed."""
+    plain = unicodedata.normalize("NFC", " ".join(text.split()).casefold())
+    return hashlib.sha256(plain.encode()).hexdigest()[:16]
 
 
 def marks(item: Item) -> set[str]:

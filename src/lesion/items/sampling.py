@@ -13,6 +13,7 @@ from lesion.items.roles import Roles, marks
 from lesion.metrics import sandbox
 from lesion.metrics.cases import Case, Recipe, make_case
 from lesion.metrics.registry import find_metric, unit_of
+from lesion.metrics.tokens import CHARACTERS_PER_TOKEN
 from lesion.records.sample import SampleSummary
 from lesion.study.items import Pool, read_pool
 from lesion.study.scanning import Room
@@ -24,6 +25,9 @@ DEFAULT_ITEMS = {True: 60, False: 120}
 """For the atlas, and for a pass."""
 FEWEST_GROUPS = 3
 ALL_POOLS_BYTES = 400 * 10**6
+LONGEST_TEXT = 2**16
+CUT_METRICS = ("nll", "problem_nll", "solution_nll", "choice", "code")
+"""They score only the beginning of a plain text, or cannot take one."""
 SEEDS_PLANNED_FOR = 4
 """Of a large source, further seeds draw from the rows that were kept for these."""
 Pools = dict[tuple[str, str], Pool]
@@ -85,16 +89,27 @@ def _room(study: Study) -> Room:
     places = [(name, axis) for name in study.corpora for axis in study.axes_of(name)]
     seeds = [study.seed, *study.seeds][:SEEDS_PLANNED_FOR]
     orders = tuple((seed, is_atlas) for seed in seeds for is_atlas in (True, False))
-    shots = max(Recipe.of(study.corpora[name], axis).shots for name, axis in places)
+    recipes = [Recipe.of(study.corpora[name], axis) for name, axis in places]
+    shots = max(recipe.shots for recipe in recipes)
     longest_draw = 2 * max(wanted_items(study, *place) for place in places) + shots  # some will be left out
-    ends = 2 if shots else 1
-    return Room(orders, shots > 0, longest_draw * len(orders) * ends, min(Room.size, ALL_POOLS_BYTES // len(places)))
+    longest_text = max(LONGEST_TEXT, 1 + CHARACTERS_PER_TOKEN * max(recipe.max_tokens for recipe in recipes))
+    # Few-shot examples are never cut, and neither is what a task or the user's own metric is given.
+    needs_whole_texts = shots or any(recipe.metric not in CUT_METRICS for recipe in recipes)
+    return Room(
+        orders,
+        from_the_end=shots > 0,
+        fewest_rows=longest_draw * len(orders) * (2 if shots else 1),
+        size=min(Room.size, ALL_POOLS_BYTES // len(places)),
+        longest_text=None if needs_whole_texts else longest_text,
+    )
 
 
 def _check_pool(pool: Pool, metric: str) -> None:
     needs = find_metric(metric).needs
     if len(pool.items) < FEWEST_ITEMS:
-        raise LesionError(f"{pool.label} has {len(pool.items)} distinct items. An axis needs at least {FEWEST_ITEMS}.")
+        raise LesionError(
+            f"{pool.label} has {len(pool.items)} distinct items. An axis needs at least {FEWEST_ITEMS}. {pool.read_as}"
+        )
     if not any(getattr(item, needs) for item in pool.items):
         raise LesionError(
             f"{pool.label} has no {needs}, which metric `{metric}` needs. {pool.read_as} "

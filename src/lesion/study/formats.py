@@ -122,7 +122,8 @@ def _reading(cells: Cells) -> Item:
     texts = answers["text"] if isinstance(answers, dict) else answers
     first = texts if isinstance(texts, str) else next(iter(texts), "")  # SQuAD 2 has questions without one
     answer = as_text(first["text"] if isinstance(first, dict) else first, cells.columns["answers"])
-    return Item(cells["prompt"], cells["completion"] or answer, "\nAnswer: ", cells["context"], answer)
+    solution = cells["completion"] if "completion" in cells.columns else answer
+    return Item(cells["prompt"], solution, "\nAnswer: ", cells["context"], answer)
 
 
 def _worked(cells: Cells) -> Item:
@@ -180,7 +181,17 @@ class Format:
 
 ASKED = ("question", "prompt", "problem")
 CONTEXT = ("context", "passage", "paragraph", "story", "background", "article", "document", "text")
-RIGHT = ("answer", "answerkey", "answer_key", "correct_answer", "answer_index", "answer_idx", "correct", "label")
+RIGHT = (
+    "answer",
+    "answerkey",
+    "answer_key",
+    "correct_answer",
+    "correct_answer_num",
+    "answer_index",
+    "answer_idx",
+    "correct",
+    "label",
+)
 BELEBELE = Format(
     "Belebele",
     _belebele,

@@ -21,6 +21,8 @@ from lesion.study.source import Source
 
 FIRST_ROWS = 50
 """Enough to tell how to read the rest."""
+MOST_BLANK_ROWS = 10**5
+MOST_SHOWN = 12
 DECIMAL = re.compile(r"\d+\.\d*[1-9]\d*")
 
 
@@ -97,7 +99,7 @@ def _scan(
     first_rows: list[Row] = []
     for row in rows:
         first_rows.append(row)
-        if selection.chosen == FIRST_ROWS:
+        if selection.chosen == FIRST_ROWS or len(first_rows) == MOST_BLANK_ROWS:
             break
     if not selection.seen:
         raise LesionError(f"{source.label} is empty. An axis needs at least {FEWEST_ITEMS} items.")
@@ -125,7 +127,7 @@ def _none_chosen(source: Source, selection: Selection) -> LesionError:
     column, wanted = [(name, values) for name, values in source.where.items() if column_name(name) in selection.others][
         -1
     ]
-    found = [value for value, _ in selection.others[column_name(column)].most_common(20)]
+    found = [value for value, _ in selection.others[column_name(column)].most_common(MOST_SHOWN)]
     return LesionError(
         f"{source.label} has no row whose `{column}` is {' or '.join(map(repr, wanted))}. {suggest(wanted[0], found)}"
     )
@@ -136,9 +138,10 @@ def _notes(scan: Scan, selection: Selection, grouped_by: str) -> list[str]:
     if source.where:
         chosen_by = " and ".join(f"`{column}` is {' or '.join(values)}" for column, values in source.where.items())
         notes.append(f"The {selection.chosen:,} of {selection.seen:,} rows whose {chosen_by}.")
-        notes += [
-            f"Rows without any `{column}`: {others['']:,}." for column, others in selection.others.items() if others[""]
-        ]
+    for column, others in selection.others.items():
+        shown = [f"{value or 'blank'} ({count:,})" for value, count in others.most_common(MOST_SHOWN)]
+        more = ", …" if len(others) > MOST_SHOWN else ""
+        notes.append(f"Other values of `{column}`: {', '.join(shown)}{more}.")
     if scan.counts.other_script:
         notes.append(f"Rows not in the script {source.script}: {scan.counts.other_script:,}.")
     ids = f"Ids from {listed(scan.id_columns)}" if scan.id_columns else "Numbered in order"

@@ -4,9 +4,11 @@ import hashlib
 import json
 import re
 import sys
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from lesion.core.errors import LesionError
@@ -35,6 +37,8 @@ class Room:
     """Few-shot examples are taken there."""
     fewest_rows: int = 1000
     size: int = 64 * 10**6
+    longest_text: int | None = None
+    """Where a plain text may be cut, because no more of it can be scored."""
 
 
 class Kept(NamedTuple):
@@ -105,6 +109,9 @@ class Scan:
         rank = self._rank(own or str(position))
         if rank >= self.threshold:
             return
+        column, longest = self.reading.columns.get("text"), self.room.longest_text
+        if column and longest and isinstance(row.fields[column], str):
+            row = row._replace(fields=row.fields | {column: row.fields[column][:longest]})
         contents = ascii([row.fields.get(column) for column in self.reading.used])
         key = hashlib.sha256(contents.encode()).digest()
         if key in self.kept:
@@ -152,6 +159,12 @@ def as_key(value: Any) -> str:
     return text[:-2] if WHOLE_FLOAT.fullmatch(text) else text
 
 
+@lru_cache(maxsize=4096)
+def _label(value: str) -> str:
+    """As typed by hand: in any case or width, perhaps with a full stop."""
+    return unicodedata.normalize("NFKC", value).casefold().removesuffix(".")
+
+
 @dataclass
 class Selection:
     """The rows that `axis` and `where` choose. It also learns the source's columns."""
@@ -165,7 +178,7 @@ class Selection:
 
     def rows(self, rows: Iterable[Row]) -> Iterable[Row]:
         wanted = {
-            column_name(column): {as_key(value).casefold() for value in values}
+            column_name(column): {_label(as_key(value)) for value in values}
             for column, values in self.source.where.items()
         }
         for row in rows:
@@ -183,7 +196,7 @@ class Selection:
     def _chooses(self, row: Row, wanted: dict[str, set[str]]) -> bool:
         for column, values in wanted.items():
             value = as_key(row.fields.get(column))
-            if value.casefold() not in values:
+            if _label(value) not in values:
                 others = self.others.setdefault(column, Counter())
                 if value[:60] in others or len(others) < MOST_NAMES:
                     others[value[:60]] += 1
