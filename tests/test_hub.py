@@ -13,7 +13,7 @@ from sources import draw, read, study_of, texts
 from studies import write_rows
 
 import lesion
-from lesion.items.sampling import cannot_run, read_pools
+from lesion.items.pools import cannot_run, read_pools
 from lesion.metrics import sandbox
 from lesion.study.hub import check_names
 from lesion.study.presets import PRESETS, Sources, render

@@ -15,7 +15,6 @@ from studies import write_rows
 
 import lesion
 from lesion.core.hashing import seed_for
-from lesion.items import sampling
 from lesion.items.roles import marks
 from lesion.items.sampling import draw_samples, read_pools
 
@@ -137,7 +136,7 @@ def test_drawing_around_what_is_already_drawn_or_was_scored(tmp_path):
 @given(st.integers(0, 99), st.booleans())
 def test_a_large_source_is_thinned_without_changing_its_order(seed, with_ids):
     with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sampling, "ALL_POOLS_BYTES", 1)
+        patch.setattr("lesion.items.pools.ALL_POOLS_BYTES", 1)
         ids = [f"é{n}" if with_ids else str(n + 1) for n in range(1500)]
         for axis in ("en", "de"):
             rows = ({"text": passage(axis, n)} | ({"id": ids[n]} if with_ids else {}) for n in range(1500))
@@ -161,7 +160,7 @@ def test_a_book_is_cut_when_read_and_scored_as_if_whole(tmp_path, monkeypatch):
     for axis in ("en", "de"):
         write_rows(tmp_path / f"{axis}.jsonl", (f"{axis} {n} " + "word " * 20_000 for n in range(20)))
     cut = draw(study_of(tmp_path, "{axis}.jsonl"))["test", "en"]
-    monkeypatch.setattr(sampling, "LONGEST_TEXT", 10**9)
+    monkeypatch.setattr("lesion.items.pools.LONGEST_TEXT", 10**9)
     whole = draw(study_of(tmp_path, "{axis}.jsonl"))["test", "en"]
     assert len(texts(cut)[0]) < len(texts(whole)[0])
     assert (cut.summary.fingerprints, cut.summary.cut) == (whole.summary.fingerprints, 12)
