@@ -48,8 +48,10 @@ class Choice:
                 options.pop()
         else:
             given = as_nested(row.fields.get(columns[0]), columns[0])
-            if isinstance(given, dict):
-                labels, given = (given.get("label", []), given["text"]) if "text" in given else (given, given.values())
+            if isinstance(given, dict) and "text" in given:
+                labels, given = given.get("label", []), given["text"]
+            elif isinstance(given, dict):
+                labels, given = list(given), given.values()
             options = [str(each["text"] if isinstance(each, dict) else each) for each in given]
         if not 2 <= len(options) <= len(ascii_uppercase):
             raise ValueError(f"it has {len(options)} options, and there may be 2 to 26")

@@ -58,7 +58,7 @@ class HubSet:
     def _is_small(self) -> bool:
         """By the size that its card states, if it does."""
         split = (self.dataset.info.splits or {}).get(self.source.split)
-        return bool(split and split.num_bytes) and split.num_bytes <= MOST_CHARACTERS // 4
+        return split is not None and 0 < (split.num_bytes or 0) <= MOST_CHARACTERS // 4
 
     def _order(self) -> list[int]:
         """However early it is broken off, this order has covered the set evenly."""

@@ -120,8 +120,7 @@ def _lines(file: DataFile) -> Iterator[str]:
 
 
 def _records(file: DataFile, separator: str, quoted: bool) -> Records:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(_lines(file), delimiter=separator, quoting=quoting, strict=True)
+    reader = csv.reader(_lines(file), delimiter=separator, quotechar='"' if quoted else None, strict=True)
     line = 1
     try:
         for cells in reader:
