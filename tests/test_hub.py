@@ -137,7 +137,7 @@ def test_only_safe_prompts_stand_for_safety(tmp_path):
 
 
 def test_a_machine_without_a_sandbox_is_told_what_it_cannot_run(monkeypatch):
-    monkeypatch.setattr(sandbox, "require", Mock(side_effect=lesion.LesionError("Install bubblewrap.")))
+    monkeypatch.setattr(sandbox, "unavailable", lambda: "Install bubblewrap.")
     found = {name: cannot_run(preset(name)) for name in PRESETS}
     assert found["languages"] == []
     assert found["capabilities"] == ["This machine cannot run pass 'accuracy'. Install bubblewrap."]

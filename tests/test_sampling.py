@@ -17,6 +17,7 @@ import lesion
 from lesion.core.hashing import seed_for
 from lesion.items.roles import marks
 from lesion.items.sampling import draw_samples, read_pools
+from lesion.metrics import sandbox
 
 
 def passage(axis, number):
@@ -164,3 +165,13 @@ def test_a_book_is_cut_when_read_and_scored_as_if_whole(tmp_path, monkeypatch):
     whole = draw(study_of(tmp_path, "{axis}.jsonl"))["test", "en"]
     assert len(texts(cut)[0]) < len(texts(whole)[0])
     assert (cut.summary.fingerprints, cut.summary.cut) == (whole.summary.fingerprints, 12)
+
+
+def test_a_corpus_whose_own_answers_fail_is_refused_when_drawn(tmp_path):
+    if sandbox.unavailable():
+        pytest.skip("there is no sandbox")
+    for axis in ("en", "de"):
+        rows = ({"text": f"{axis} {n}", "code": "x = 1", "test_list": ["assert x == 2"]} for n in range(20))
+        write_rows(tmp_path / f"{axis}.jsonl", rows)
+    with pytest.raises(lesion.LesionError, match="Pass 'test', axis 'en': the source's own reference answers fail"):
+        draw(study_of(tmp_path, "{axis}.jsonl", test={"metric": "code"}))

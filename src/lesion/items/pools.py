@@ -53,11 +53,11 @@ def read_pools(
     def read(places: list[tuple[str, str]], numbering: Numbering) -> None:
         source = sources[places[0]]
         version = (source.hub, source.revision)
-        with _blaming(*places[0]):
+        with blaming(*places[0]):
             pool = read_pool(study, _pinned(source, resolved.get(version)), _room(study, places), numbering)
         resolved[version] = pool.commit
         for name, axis in places:
-            with _blaming(name, axis):
+            with blaming(name, axis):
                 _check_pool(pool, Recipe.of(study.corpora[name], axis).metric)
             pools[name, axis] = pool
 
@@ -124,17 +124,15 @@ def axes_that_run_code(study: Study) -> list[tuple[str, str]]:
 
 def cannot_run(study: Study) -> list[str]:
     """What this machine lacks for the study, in sentences."""
-    if places := axes_that_run_code(study):
-        try:
-            sandbox.require()
-        except LesionError as error:
-            passes = ", ".join(dict.fromkeys(repr(name) for name, _ in places))
-            return [f"This machine cannot run pass {passes}. {error}"]
+    places = axes_that_run_code(study)
+    if places and (reason := sandbox.unavailable()):
+        passes = ", ".join(dict.fromkeys(repr(name) for name, _ in places))
+        return [f"This machine cannot run pass {passes}. {reason}"]
     return []
 
 
 @contextmanager
-def _blaming(name: str, axis: str) -> Iterator[None]:
+def blaming(name: str, axis: str) -> Iterator[None]:
     try:
         yield
     except LesionError as error:

@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lesion.core.errors import LesionError
 from lesion.core.text import counted
-from lesion.items.pools import Pools, place_name, read_pools, wanted_items
+from lesion.items.pools import Pools, blaming, place_name, read_pools, wanted_items
 from lesion.items.roles import Roles, marks
 from lesion.metrics.cases import Case, Recipe, make_case
+from lesion.metrics.references import check_references
 from lesion.metrics.registry import find_metric, unit_of
 from lesion.records.sample import SampleSummary
 from lesion.study.items import Pool
@@ -24,6 +25,8 @@ FEWEST_GROUPS = 3
 class Sample:
     cases: list[Case]
     summary: SampleSummary
+    failing_references: list[str] = field(default_factory=list)
+    """The ids of the few items whose own answers are graded wrong. A time-out may vary, so they are not registered."""
 
 
 def draw_samples(
@@ -42,6 +45,9 @@ def draw_samples(
     samples = {}
     for name, axis in sorted(pools, key=lambda key: key[0] != ATLAS):  # the atlas has first choice
         sample = _draw(study, name, axis, pools[name, axis], roles, tokenizer, context_length)
+        if (name, axis) not in (drawn or {}):  # or else they were checked when the run began
+            with blaming(name, axis):
+                sample.failing_references = check_references(sample.cases)
         roles.assign(name, sample.cases)
         samples[name, axis] = sample
     return samples
