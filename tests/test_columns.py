@@ -35,13 +35,14 @@ OPTIONS = ["tin", "zinc", "iron", "gold"]
         ({"text": "1+1", "long": "two"}, {"completion": "long"}, "1+1", "two"),
         ({"context": "c", "question": "q", "answers": {"text": ["a"]}, "b": "B"}, {"answer": "b"}, "c\n\nq", "B"),
         ({"context": "c", "prompt": "p", "completion": "x"}, {}, "c\n\np", "x"),
+        ({"translation": {"EN": "Hi", "de": "Tag"}}, {"text": "translation.en"}, "Hi", ""),
         ({"instruction": "Add.", "input": "1, 2", "output": "3"}, {}, "Add.\n\n1, 2", "3"),
     ],
 )
 def test_the_parts_of_an_item(tmp_path, row, keys, question, solution):
     pool = read_rows(tmp_path, [row], **keys)
     assert (pool.items[0].question, pool.items[0].solution) == (question, solution)
-    assert all(f"`{column.lower()}`" in pool.read_as for column in row)
+    assert all(f"`{column.lower()}" in pool.read_as for column in row)
 
 
 def test_unused_columns_are_named_and_rival_passages_are_a_question(tmp_path):

@@ -96,6 +96,7 @@ def test_a_tsv_that_is_really_quoted(rows):
     [
         ['"We will go on, he said.', "Nothing can stop us.", 'Not even rain."', "So they did."],
         ['"Go," he said.', '"No."', 'A 5" nail.'],
+        ['"No."', "She left."],
         ['"It never closes.', "Next."],
     ],
 )
@@ -104,6 +105,13 @@ def test_a_tsv_without_quoting_is_a_row_a_line(tmp_path, lines, layout):
     rows = [layout.replace("id", str(index)).replace("text", line) for index, line in enumerate(lines)]
     (tmp_path / "a.tsv").write_bytes("\n".join([layout, *rows]).encode())
     assert problems(tmp_path / "a.tsv") == lines
+
+
+def test_a_short_row_elsewhere_does_not_merge_rows_and_indented_code_stays_whole(tmp_path):
+    (tmp_path / "a.tsv").write_text('id\ttext\n1\t"Go\n2\ton\n3\tnow"\n4\n')
+    assert problems(tmp_path / "a.tsv") == ['"Go', "on", 'now"']
+    (tmp_path / "a.tsv").write_text('id\ttext\n1\t"def f():\n\treturn 1"\n')
+    assert problems(tmp_path / "a.tsv") == ["def f():\n\treturn 1"]
 
 
 def test_a_lone_column_whose_quoting_cannot_be_told_is_a_question(tmp_path):

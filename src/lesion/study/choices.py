@@ -108,6 +108,7 @@ def find_numbering(label: str, choices: list[Choice], columns: list[str], stated
         raise LesionError(f"{label}: its answers seem to be numbered from 0, and its options from 1. {fix}")
     if first == 0 and 0 not in numbers:
         past_the_end = any(choice.number == len(choice.options) for choice in numbered)
-        if past_the_end or (len(numbered) >= ENOUGH_TO_SHOW_A_ZERO and len(numbers) > 1):
+        lettered = len(columns) > 1 and not columns[0].endswith("0")  # no custom says where their numbers start
+        if past_the_end or (lettered and numbers) or (len(numbered) >= ENOUGH_TO_SHOW_A_ZERO and len(numbers) > 1):
             raise LesionError(f"{label}: its answers seem to be numbered from 1, since none is 0. {fix}")
     return first

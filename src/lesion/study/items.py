@@ -23,6 +23,7 @@ FIRST_ROWS = 50
 """Enough to tell how to read the rest."""
 MOST_BLANK_ROWS = 10**5
 MOST_SHOWN = 12
+AS_DOCUMENTS = "Read as documents, cut at paragraphs and grouped by document."
 DECIMAL = re.compile(r"\d+\.\d*[1-9]\d*")
 
 
@@ -69,6 +70,7 @@ def read_pool(study: Study, source: Source, room: Room | None = None, numbering:
     items, rows = [item for item, _ in distinct.values()], [row for _, row in distinct.values()]
     identity.assign_ids(items, rows)
     grouped_by = identity.assign_groups(items, rows, source, columns, scan.reading.columns.get("context"))
+    notes = [AS_DOCUMENTS] if opened.are_documents and grouped_by == "group" else _notes(scan, selection, grouped_by)
     size = len(items) if scan.is_whole else counts.items - counts.repeated - counts.other_script
     return Pool(
         label=source.label,
@@ -76,7 +78,7 @@ def read_pool(study: Study, source: Source, room: Room | None = None, numbering:
         empty=counts.empty + len(built) - len(filled),
         repeated=counts.repeated + len(filled) - len(items),
         corpus=digest(sorted(distinct)),
-        read_as=" ".join([*_notes(scan, selection, grouped_by), *opened.notes()]),
+        read_as=" ".join([*notes, *opened.notes()]),
         commit=opened.commit,
         size=None if opened.partial else size,
         has_ids=bool(scan.id_columns),
@@ -148,6 +150,7 @@ def _notes(scan: Scan, selection: Selection, grouped_by: str) -> list[str]:
     groups = {"": "", "ids": ", grouped by the article in the id"}.get(grouped_by, f", grouped by `{grouped_by}`")
     notes.append(f"{ids}{groups}.")
     used = {*scan.reading.used, *scan.id_columns, grouped_by or None, *map(column_name, source.where)}
+    used |= {column.partition(".")[0] for column in scan.reading.used}
     if unused := [column for column in selection.columns if column not in used]:
         notes.append(f"Not used: {listed(unused)}.")
     return notes

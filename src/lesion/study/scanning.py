@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 from lesion.core.errors import LesionError
 from lesion.core.hashing import seed_for
 from lesion.core.languages import in_script
-from lesion.study.readers.rows import Row, column_name, is_blank
+from lesion.study.readers.rows import Fields, Row, column_name, is_blank
 from lesion.study.reading import Reading
 from lesion.study.source import Source
 
@@ -126,7 +126,8 @@ class Scan:
         cells = [row.fields.get(column) for column in self.id_columns]
         if any(map(is_blank, cells)):
             return ""
-        return "#".join(str(cell).strip() if self.decimal_ids else as_key(cell) for cell in cells)
+        joined = "#".join(str(cell).strip() if self.decimal_ids else as_key(cell) for cell in cells)
+        return joined.encode(errors="backslashreplace").decode()  # half a surrogate pair could not be stored
 
     def _position(self) -> int:
         if self.numbering == "rows":
@@ -159,6 +160,17 @@ def as_key(value: Any) -> str:
     return text[:-2] if WHOLE_FLOAT.fullmatch(text) else text
 
 
+def _lift(fields: Fields, name: str) -> None:
+    """Make a column of a key inside one, such as WMT's `translation.en`."""
+    value: Any = fields
+    for step in name.split("."):
+        inner = {column_name(key): each for key, each in value.items()} if isinstance(value, dict) else {}
+        if step not in inner:
+            return
+        value = inner[step]
+    fields.setdefault(name, value)
+
+
 @lru_cache(maxsize=4096)
 def _label(value: str) -> str:
     """As typed by hand: in any case or width, perhaps with a full stop."""
@@ -181,7 +193,10 @@ class Selection:
             column_name(column): {_label(as_key(value)) for value in values}
             for column, values in self.source.where.items()
         }
+        dotted = [column_name(name) for name in self.source.named_columns if "." in name]
         for row in rows:
+            for name in dotted:
+                _lift(row.fields, name)
             if not all(map(is_blank, row.fields.values())):
                 self.seen += 1
                 if len(self.columns) < MOST_NAMES:

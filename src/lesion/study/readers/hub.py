@@ -28,6 +28,7 @@ class HubSet:
     parts: int = 0
     parts_read: int = 0
     parts_cut: int = 0
+    are_documents = False
 
     @property
     def partial(self) -> bool:

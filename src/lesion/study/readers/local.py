@@ -36,9 +36,8 @@ class LocalFiles:
 
     def notes(self) -> list[str]:
         notes = []
-        if self.are_documents or len(self.files) > 1:
-            kind = "documents, cut at paragraphs" if self.are_documents else "files"
-            notes.append(f"From {len(self.files):,} {kind}.")
+        if len(self.files) > 1:
+            notes.append(f"From {len(self.files):,} files.")
         if self.passed_over:
             kinds = ", ".join(f"{count:,} {suffix}" for suffix, count in sorted(self.passed_over.items()))
             notes.append(f"Files not read: {kinds}.")
@@ -109,6 +108,7 @@ def _members(source: Source, path: Path) -> list[DataFile]:
 def _collection(source: Source, place: Path, files: list[DataFile], any_suffix: bool) -> LocalFiles:
     """With `any_suffix` the user has chosen the kind of file, so whatever is no table is a document."""
     shards, texts, passed_over = [], [], Counter[str]()
+    any_suffix = any_suffix or not any(file.suffix for file in files)
     for file in sorted(files, key=lambda file: file.name):
         if file.suffix in TABLES:
             shards.append(file)

@@ -1,6 +1,7 @@
 """CSV and TSV. The header decides the separator, and whatever stands above it is a title."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -12,6 +13,8 @@ from lesion.study.readers.rows import IsHeader, Row, column_name, is_blank
 from lesion.study.source import Source
 
 TITLE_ROWS = 20
+NEEDLESSLY_QUOTED = re.compile(r'"[^\s",;][^",;]*(?<!\s)"')
+"""A writer quotes such a cell only if it quotes them all."""
 Records = Iterator[tuple[int, list[Any]]]
 """A row's number and its cells."""
 
@@ -137,34 +140,47 @@ def _is_quoted(file: DataFile, is_header: IsHeader) -> bool:
     header = find_header(records, is_header)
     if not header:  # it is quoted itself, or has another separator
         return True
-    has_quotes = escaped = bare = ragged = False
+    has_quotes = doubled = bare = ragged = False
+    plain, needlessly_quoted = set(), set()  # columns
     for _, cells in records:
         ragged = ragged or len(cells) not in (0, len(header))
-        if any('"' in cell for cell in cells):
-            has_quotes, escaped = True, escaped or any('""' in cell and cell != '""' for cell in cells)
-            bare = bare or any(map(_has_bare_quote, cells))
+        for column, cell in enumerate(cells):
+            if '"' not in cell:
+                if cell:
+                    plain.add(column)
+            else:
+                if NEEDLESSLY_QUOTED.fullmatch(cell):
+                    needlessly_quoted.add(column)
+                has_quotes, doubled = True, doubled or ('""' in cell and cell != '""')
+                bare = bare or '"' in cell.strip('"').replace('""', "")  # no writer that quotes leaves one inside
     if not has_quotes:
         return True
     try:
-        first_merge = _first_merge(file)
+        merge = _most_telling_merge(file, len(header))
     except LesionError:
-        return ragged and not bare  # then it is quoted and damaged, and reading it will say where
-    if not bare and (ragged or escaped):
-        return True
-    if first_merge and len(header) == 1 and not bare:
+        return ragged and not bare  # if so it is quoted and damaged, and reading it will say where
+    if merge is None:
+        return not bare and (doubled or ragged or not plain & needlessly_quoted)
+    line, could_be_rows = merge
+    for_quoted = doubled or not could_be_rows
+    for_rows = bare or (len(header) > 1 and not for_quoted)
+    if for_quoted == for_rows:
         raise LesionError(
-            f"{file}, line {first_merge}: a quote opens here and closes on a later line. Set `quoted = true` in the "
+            f"{file}, line {line}: a quote opens here and closes on a later line. Set `quoted = true` in the "
             "source if those lines are one cell, or `quoted = false` if every line is a row."
         )
-    return bool(ragged and first_merge) or not (bare or first_merge)
+    return for_quoted
 
 
-def _has_bare_quote(cell: str) -> bool:
-    """One that no writer that quotes would leave: inside the cell, and not doubled."""
-    return '"' in cell.strip('"').replace('""', "")
-
-
-def _first_merge(file: DataFile) -> int | None:
-    """The first line that quoting would join to the next."""
-    merges = [line for line, cells in _records(file, "\t", quoted=True) if any("\n" in cell for cell in cells)]
-    return merges[0] if merges else None
+def _most_telling_merge(file: DataFile, width: int) -> tuple[int, bool] | None:
+    """Where quoting joins lines into one row, and whether all lines so joined could be rows of their own."""
+    first, broken = None, None
+    for line, cells in _records(file, "\t", quoted=True):  # to the end, since broken quoting settles it
+        joined = "\t".join(cells)
+        if "\n" in joined:
+            first = first or line
+            others = [each for each in joined.split("\n")[1:] if each.strip()]
+            is_row = [each.count("\t") == width - 1 and not each.startswith("\t") for each in others]
+            if not all(is_row) or joined.partition("\n")[0].count("\t") != width - 1 or not others:
+                broken = broken or line
+    return (broken or first, broken is None) if first else None
