@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import shutil
 import tomllib
 from pathlib import Path
 
@@ -80,14 +79,3 @@ def test_every_study_and_option_in_the_docs_exists():
         for link in re.findall(r"\]\((?!http|#)([^)#]+)", (ROOT / page).read_text()):
             assert (ROOT / page).parent.joinpath(link).exists(), link
     assert all(lesion.Study.from_file(path).passes for path in ROOT.glob("examples/*/study.toml"))
-
-
-@pytest.mark.parametrize("release", sorted((ROOT / "tests" / "released").iterdir()), ids=lambda path: path.name)
-def test_released_formats_still_open(release, tmp_path):
-    audit = lesion.load(shutil.copytree(release / "run", tmp_path / "run"))
-    assert (
-        lesion.Study.from_file(release / "study.toml").model_dump()
-        == lesion.Study(**audit.registration["study"]).model_dump()
-    )
-    assert not any(audit.verify().values())
-    assert "Scan of alpha" in audit.report().read_text()

@@ -3,6 +3,7 @@ import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -11,8 +12,9 @@ from studies import write_rows
 from test_run import run
 
 import lesion
+from lesion.records.verdict import Verdict
 from lesion.report.terminal import show_verdict
-from lesion.tools.families import export_families, find_families
+from lesion.tools.families import find_families
 
 AXES = ["<script>x</script>", "=1+1", "$a_b$ & 50%", "../up", "العربية", "中文", "[red]\x1b[2J"]
 
@@ -44,13 +46,13 @@ def test_exports_are_escaped(awkward, tmp_path):
     ).read_text()
     assert pd.read_csv(tmp_path / "verdicts.csv")["family"].tolist() == ["'" * (axis == "=1+1") + axis for axis in AXES]
     assert r"\$a\_b\$ \& 50\%" in (tmp_path / "passes.tex").read_text()
-    written = export_families(find_families(awkward.path), tmp_path / "families")
+    written = list(map(Path, find_families(awkward.path, export=tmp_path / "families").exported))
     assert {path.parent for path in written} == {tmp_path / "families"}
     assert [json.loads(path.read_text())["axis"] for path in written] == AXES
 
 
 def test_the_terminal_obeys_no_name(awkward, capsys):
-    show_verdict(awkward.verdict, awkward.path)
+    show_verdict(Verdict(**awkward.verdict), awkward.path)
     shown = capsys.readouterr().out
     assert "\x1b" not in shown and r"[red]\x1b[2J" in shown
 

@@ -8,11 +8,12 @@ from lesion.core.errors import LesionError, RunError
 if TYPE_CHECKING:
     from lesion.api import Audit, compare, load, run
     from lesion.metrics.registry import add_metric
-    from lesion.routing.contexts import inject, mask, record
+    from lesion.routing.contexts import inject, mask
+    from lesion.routing.recording import record
     from lesion.study.schema import Study
     from lesion.tools.nll import nll
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Audit",
     "LesionError",
@@ -31,7 +32,8 @@ __all__ = [
 # Imported on first use, so that `lesion --help` and reading results never wait for torch.
 _HOMES = {
     **dict.fromkeys(["Audit", "compare", "load", "run"], "lesion.api"),
-    **dict.fromkeys(["inject", "mask", "record"], "lesion.routing.contexts"),
+    **dict.fromkeys(["inject", "mask"], "lesion.routing.contexts"),
+    "record": "lesion.routing.recording",
     "nll": "lesion.tools.nll",
     "add_metric": "lesion.metrics.registry",
     "Study": "lesion.study.schema",

@@ -2,35 +2,40 @@
 
 import os
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from lesion.audit import followups
-from lesion.audit.conclusion import conclude
-from lesion.audit.evaluation import Experiment, evaluate
-from lesion.audit.followups import Subject
-from lesion.audit.stored import load_atlas
-from lesion.audit.team import joined
+from lesion.audit.conclusion import current_verdict, write_verdict
+from lesion.audit.sources import Request, read_sources
 from lesion.audit.verification import verify
 from lesion.core.errors import LesionError
-from lesion.core.experts import ExpertSet, from_json
+from lesion.core.experts import ExpertSet
 from lesion.core.progress import Progress
 from lesion.engines.protocol import Options
-from lesion.items.sampling import read_pools
+from lesion.execution.ranks import Ranks
+from lesion.followups import dose, injection, scan
+from lesion.followups.evaluation import current_result, write_result
+from lesion.followups.subject import Subject, subjects
+from lesion.records.followup import Experiment
+from lesion.records.migration import Json
 from lesion.report import tables
 from lesion.report.progress import ShownProgress
 from lesion.report.results import Results
-from lesion.store.files import read_document, write_document, write_text
+from lesion.store.documents import read_document
+from lesion.store.files import write_text
 from lesion.store.folder import RunFolder
 from lesion.store.scores import SCHEMA
 from lesion.study.schema import Study
 from lesion.tools.comparison import compare_runs
+from lesion.tools.confirmation import confirmation
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from lesion.execution.executor import Executor
 
 PathLike = str | os.PathLike[str]
 
@@ -44,26 +49,27 @@ class Audit:
         self.path: Path = self._folder.path
 
     @property
-    def verdict(self) -> dict[str, Any]:
+    def verdict(self) -> Json:
         return read_document(self._folder.require(self._folder.verdict))
 
     @property
-    def registration(self) -> dict[str, Any]:
-        return self._folder.registered()
+    def registration(self) -> Json:
+        self._folder.registered()
+        return read_document(self._folder.registration)
 
     @property
     def families(self) -> dict[str, ExpertSet]:
         """Ready for `lesion.mask`."""
-        return {axis: from_json(experts) for axis, experts in self.registration["families"].items()}
+        return self._folder.registered().families
 
     @property
-    def followups(self) -> dict[str, dict[str, Any]]:
+    def followups(self) -> dict[str, Json]:
         return {place.name: read_document(place / "result.json") for place in self._folder.followups()}
 
     @property
     def scores(self) -> pd.DataFrame:
         """A row for each pass, condition, axis and item, with what was generated."""
-        return self._folder.scores.frame(SCHEMA.names, self.registration["hash"])
+        return self._folder.scores.frame(SCHEMA.names, self._folder.registered().hash)
 
     @cached_property
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -77,9 +83,10 @@ class Audit:
 
     def report(self) -> Path:
         """Compute the verdict again from the stored scores, and write it and the report."""
-        write_document(self._folder.verdict, conclude(self._folder))
-        for place in self._folder.followups():
-            write_document(place / "result.json", evaluate(place, self.registration))
+        for folder in self._folder.with_replicates():
+            write_verdict(folder)
+            for place in folder.followups():
+                write_result(folder, place)
         return self._write_page()
 
     def export(self, folder: PathLike) -> list[Path]:
@@ -92,19 +99,35 @@ class Audit:
         """For each check, what is wrong, or None."""
         return verify(self._folder)
 
-    def dose(self, family: str | None = None, sizes: Sequence[int] | None = None, **where: Any) -> list[dict[str, Any]]:
+    def dose(self, family: str | None = None, sizes: Sequence[int] | None = None, **where: Any) -> list[Json]:
         """Effect against the number of experts ablated: for the family, the shared core and random sets."""
-        return self._follow_up(lambda subject: followups.dose(subject, sizes), family, **where)
+        return self._follow_up(partial(dose.design, sizes=sizes), family, **where)
 
-    def scan(self, family: str | None = None, window: int = 1, **where: Any) -> list[dict[str, Any]]:
+    def scan(self, family: str | None = None, window: int = 1, **where: Any) -> list[Json]:
         """The family ablated in one window of layers at a time."""
-        return self._follow_up(lambda subject: followups.scan(subject, window), family, **where)
+        return self._follow_up(partial(scan.design, window=window), family, **where)
 
     def inject(
         self, family: str | None = None, strength: float | None = None, count: int | None = None, **where: Any
-    ) -> list[dict[str, Any]]:
+    ) -> list[Json]:
         """The family's strongest members forced on, or with `strength`, all of it favoured."""
-        return self._follow_up(lambda subject: followups.inject(subject, strength, count), family, **where)
+        return self._follow_up(partial(injection.design, strength=strength, count=count), family, **where)
+
+    def confirm(
+        self,
+        family: str,
+        out: PathLike,
+        layers: Sequence[int] | None = None,
+        size: int | None = None,
+        given: PathLike | None = None,
+        study: PathLike | None = None,
+        trust_remote_code: bool = False,
+        **how: Any,
+    ) -> "Audit":
+        """Register a lead as a run of its own, and test it on items that this run and its parents never scored."""
+        lead, file = (None if path is None else Path(path) for path in (given, study))
+        ask = partial(confirmation, self._folder, RunFolder(out), family, layers, size, lead, file, trust_remote_code)
+        return _run(ask, out, **how)
 
     def _follow_up(
         self,
@@ -113,28 +136,32 @@ class Audit:
         pass_name: str | None = None,
         items: int | None = None,
         draws: int | None = None,
-        prompts: Sequence[str] = (),
-        model: str | None = None,
+        prompts: str | Sequence[str] = (),
+        model: PathLike | None = None,
         trust_remote_code: bool = False,
         progress: bool = True,
         **options: Any,
-    ) -> list[dict[str, Any]]:
-        experiments = [design(subject) for subject in followups.subjects(self._folder, family, pass_name, items, draws)]
+    ) -> list[Json]:
+        experiments = [design(subject) for subject in subjects(self._folder, family, pass_name, items, draws)]
         how = Options.of(**options)
-        from lesion.audit.followup_run import follow_up
+        from lesion.execution.executor import execute
+        from lesion.followups.running import ModelPlace, follow_up
 
-        with joined() as team:
-            shown = ShownProgress() if progress and team.leads else Progress()
-            return follow_up(
-                self._folder, experiments, how, team, shown, self._write_page, model, prompts, trust_remote_code
-            )
+        def work(executor: "Executor") -> list[str]:
+            place = ModelPlace(None if model is None else os.fspath(model), trust_remote_code)
+            names = follow_up(executor, experiments, place, [prompts] if isinstance(prompts, str) else prompts)
+            self._write_page()
+            return names
+
+        names = execute(self._folder, how, _shown(progress), work)
+        return [read_document(self._folder.followup(name) / "result.json") for name in names]
 
     @cached_property
     def _results(self) -> Results:
-        versions = read_document(self._folder.run)["versions"]
-        return Results(
-            self._folder, self.verdict, self.registration, versions, load_atlas(self._folder), self.followups
-        )
+        folder = self._folder
+        followups = {place.name: current_result(folder, place) for place in folder.followups()}
+        verdict, versions = current_verdict(folder), folder.record().versions
+        return Results(folder, verdict, folder.registered(), versions, folder.load_atlas(), followups)
 
     def _write_page(self) -> Path:
         from lesion.report.page import page
@@ -161,19 +188,35 @@ def run(
     study: Study | PathLike, out: PathLike, until: str | None = None, progress: bool = True, **options: Any
 ) -> Audit:
     """Run a study, or resume it. `options` are those of `lesion run`, such as `memory="8GB"` or `device="cpu"`."""
+    parsed = study if isinstance(study, Study) else Study.from_file(study)
+    return _run(partial(read_sources, parsed, RunFolder(out)), out, until, progress, **options)
+
+
+def _run(
+    ask: Callable[[], Request], out: PathLike, until: str | None = None, progress: bool = True, **options: Any
+) -> Audit:
     if until not in (None, "atlas", "register"):
         raise LesionError(f"Cannot stop at {until!r}. Choose atlas or register.")
     how = Options.of(**options)
-    study = study if isinstance(study, Study) else Study.from_file(study)
-    pools = read_pools(study)  # before torch is imported, so that a wrong path is told at once
+    # Before torch is imported, so that a wrong path is told at once.
+    request = ask() if Ranks.launched().leads else None
     from lesion.audit.run import run_audit
+    from lesion.execution.executor import execute
 
-    with joined() as team:
-        shown = ShownProgress() if progress and team.leads else Progress()
-        run_audit(study, pools, RunFolder(out), until, how, team, shown, lambda: Audit(out)._write_page())
+    def work(executor: "Executor") -> None:
+        assert request
+        run_audit(executor, request, until)
+        if until is None:
+            Audit(out)._write_page()
+
+    execute(RunFolder(out), how, _shown(progress), work)
     return Audit(out)
 
 
-def compare(*runs: Audit | PathLike) -> dict[str, Any]:
+def _shown(progress: bool) -> Progress:
+    return ShownProgress() if progress else Progress()
+
+
+def compare(*runs: Audit | PathLike) -> Json:
     """Runs side by side: what differs between them, each family's results, and what flipped."""
-    return compare_runs([RunFolder(each.path if isinstance(each, Audit) else each) for each in runs])
+    return compare_runs([RunFolder(each.path if isinstance(each, Audit) else each) for each in runs]).as_json()

@@ -1,11 +1,11 @@
 """One axis's scores in one pass, and the effects that follow from them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lesion.analysis.intervals import ALPHA, Bootstrap, Interval
 from lesion.core.conditions import BASELINE
@@ -13,46 +13,72 @@ from lesion.core.hashing import generator
 from lesion.core.requests import Floats
 
 LEAST_LENGTH_CORRELATION = 0.5
+NEAR_CHANCE_NLL = 0.75
+"""Of the NLL of guessing evenly among the vocabulary."""
 
 
 @dataclass
 class AxisScores:
     scores: dict[str, Floats]
-    """For each condition, [N]."""
+    """For each condition, [N]. A random set has NaN outside its fold."""
     ids: list[str]
     groups: list[str]
     tokens: Floats
     size: Floats
     """Scored bytes."""
-    cut: Any
+    cut: NDArray[np.bool_]
     accuracy: bool
-    chance: float
+    chance: float | None
+    """What guessing scores, where that is known."""
     resamples: int
-    seed: tuple[Any, ...]
+    seed: tuple[str | int, ...]
+    failed: dict[str, NDArray[np.bool_]] = field(default_factory=dict)
+    """For each condition, the generated answers that were unparsed, cut off or timed out."""
 
     @cached_property
     def bootstrap(self) -> Bootstrap:
         return Bootstrap(self.groups, self.resamples, generator(*self.seed))
+
+    @property
+    def baseline(self) -> float:
+        return float(self.scores[BASELINE.name].mean())
+
+    @property
+    def room(self) -> float:
+        """How far the axis can fall before it is at chance."""
+        if self.chance is None:
+            return np.inf
+        return self.baseline - self.chance if self.accuracy else self.chance - self.baseline
 
     def differences(self, conditions: Sequence[str]) -> Floats:
         """[C, N]. Positive is worse, in either unit."""
         change = np.stack([self.scores[name] for name in conditions]) - self.scores[BASELINE.name]
         return 0.0 - change if self.accuracy else change
 
-    def effects(self, conditions: Sequence[str]) -> list[float]:
-        return self.differences(conditions).mean(1).tolist()
+    def effects(self, conditions: Sequence[str]) -> Floats:
+        """[C]. NaN for a condition that was scored on none of the items."""
+        differences = self.differences(conditions)
+        with np.errstate(invalid="ignore"):
+            return np.nansum(differences, 1) / np.isfinite(differences).sum(1)
 
     def intervals(self, conditions: Sequence[str], alpha: float = ALPHA) -> dict[str, Interval]:
-        return dict(
-            zip(conditions, self.bootstrap.intervals(self.differences(conditions), self.accuracy, alpha), strict=True)
-        )
+        found = self.bootstrap.intervals(self.differences(conditions), self.accuracy, alpha)
+        return dict(zip(conditions, found, strict=True))
+
+    def from_failures(self, condition: str) -> float | None:
+        if condition not in self.failed:
+            return None
+        changed = self.failed[condition] != self.failed[BASELINE.name]
+        return float(self.differences([condition])[0, changed].sum() / len(self.ids))
 
     def stuck(self, floor_margin: float, least_changed: float) -> str | None:
         """Why this axis can show no damage, if it cannot."""
-        baseline = float(self.scores[BASELINE.name].mean())
-        if self.accuracy and baseline <= self.chance + floor_margin:
-            return f"its accuracy of {baseline:.2f} is within {floor_margin:g} of chance"
-        if (np.abs(self.differences(list(self.scores))) > 1e-6).mean(1).max() < least_changed:
+        if self.accuracy and self.room <= floor_margin:
+            return f"its accuracy of {self.baseline:.2f} is within {floor_margin:g} of chance"
+        if not self.accuracy and self.chance and self.baseline >= NEAR_CHANCE_NLL * self.chance:
+            return f"its NLL of {self.baseline:.1f} is near the {self.chance:.1f} of guessing by chance"
+        moved = np.abs(self.differences(list(self.scores))) > 1e-6
+        if moved.mean(1).max() < least_changed:
             return f"no condition changes {least_changed:.0%} of its items"
         return None
 
@@ -60,19 +86,15 @@ class AxisScores:
         """The same scores in another unit, on all items or on some."""
         place = {each: index for index, each in enumerate(self.ids)}
         kept = [place[each] for each in (self.ids if ids is None else ids)]
-        scores: dict[str, Floats] = {name: (values * factor)[kept] for name, values in self.scores.items()}
-        chosen, groups = [self.ids[index] for index in kept], [self.groups[index] for index in kept]
-        other = AxisScores(
-            scores,
-            chosen,
-            groups,
-            self.tokens[kept],
-            self.size[kept],
-            self.cut[kept],
-            False,
-            0.0,
-            self.resamples,
-            self.seed,
+        other = replace(
+            self,
+            scores={name: (values * factor)[kept] for name, values in self.scores.items()},
+            ids=[self.ids[index] for index in kept],
+            groups=[self.groups[index] for index in kept],
+            tokens=self.tokens[kept],
+            size=self.size[kept],
+            cut=self.cut[kept],
+            chance=None,
         )
         if ids is None:
             other.bootstrap = self.bootstrap
@@ -84,9 +106,11 @@ def parallel_items(axes: Sequence[AxisScores]) -> list[str]:
     whole = [
         {each: size for each, size, cut in zip(axis.ids, axis.size, axis.cut, strict=True) if not cut} for axis in axes
     ]
-    common = sorted(set.intersection(*map(set, whole)))
-    if len(common) < 8 or any(len({g for i, g in zip(a.ids, a.groups, strict=True) if i in common}) < 3 for a in axes):
+    common = set.intersection(*map(set, whole))
+    groups = [{group for each, group in zip(axis.ids, axis.groups, strict=True) if each in common} for axis in axes]
+    if len(common) < 8 or min(map(len, groups)) < 3:
         return []
+    ids = sorted(common)
     with np.errstate(invalid="ignore", divide="ignore"):
-        related = np.corrcoef([[sizes[each] for each in common] for sizes in whole]) > LEAST_LENGTH_CORRELATION
-    return common if related.all() else []
+        related = np.corrcoef([[sizes[each] for each in ids] for sizes in whole]) > LEAST_LENGTH_CORRELATION
+    return ids if related.all() else []

@@ -20,11 +20,6 @@ class Interval(NamedTuple):
     low: float
     high: float
 
-    def scaled(self, width: float) -> "Interval":
-        return Interval(
-            self.mean, self.mean + (self.low - self.mean) * width, self.mean + (self.high - self.mean) * width
-        )
-
 
 class Bootstrap:
     """The same resamples for every condition on one axis."""
@@ -33,6 +28,11 @@ class Bootstrap:
         self.group_of = np.unique(np.asarray(groups), return_inverse=True)[1]
         self.sizes = np.bincount(self.group_of).astype(np.float64)  # [G]
         self.resamples, self.random = resamples, random
+
+    @property
+    def effective_groups(self) -> float:
+        """How many equal groups would tell as much, were the items of a group all alike (Kish)."""
+        return float(self.sizes.sum() ** 2 / (self.sizes**2).sum())
 
     @cached_property
     def _times_drawn(self) -> Floats:
@@ -50,8 +50,10 @@ class Bootstrap:
         mean = differences.mean(1)
         residuals = np.stack([np.bincount(self.group_of, row, count) for row in differences - mean[:, None]])  # [C, G]
         small_sample = count / (count - 1)
-        error = np.sqrt(small_sample * (residuals**2).sum(1)) / items
-        student = stdtrit(count - 1, 1 - alpha / 2)
+        plain_error = np.sqrt(small_sample * (residuals**2).sum(1)) / items
+        # A large group pulls the mean toward itself and so hides its own residual. Leaving each out in turn shows it.
+        error = np.sqrt(((residuals / (items - self.sizes)) ** 2).sum(1) / small_sample)
+        student = stdtrit(max(1, self.effective_groups - 1), 1 - alpha / 2)
         if accuracy:
             # Bonett and Price: add one item that got better and one that got worse, so the width is never zero.
             centre = differences.sum(1) / (items + 2)
@@ -69,7 +71,7 @@ class Bootstrap:
             )
             # A resample that misses the few items that moved has next to no error, and would stretch the interval
             # without end.
-            errors = np.maximum(np.sqrt(small_sample * squares.clip(0)) / drawn, error / 4).clip(min=1e-300)
+            errors = np.maximum(np.sqrt(small_sample * squares.clip(0)) / drawn, plain_error / 4).clip(min=1e-300)
             lower, upper = np.quantile(shift / errors, [alpha / 2, 1 - alpha / 2], axis=0)
             low, high = mean - np.maximum(upper, student) * error, mean + np.maximum(-lower, student) * error
         return [Interval(*bounds) for bounds in zip(mean.tolist(), low.tolist(), high.tolist(), strict=True)]

@@ -1,88 +1,190 @@
-"""The two rules, a pass's outcome, and the verdict across passes."""
+"""The three rules, and the outcome of one condition in one pass.
 
-from collections.abc import Mapping, Sequence
-from itertools import product
+A axes, of which M are the family's own and O the others; D draws. Effects may have leading dimensions, for trials.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
 from math import ceil, sqrt
-from typing import Any
+from typing import cast
 
 import numpy as np
-from scipy.special import nctdtrit, stdtrit
+from numpy.typing import NDArray
+from scipy.special import ndtri, stdtrit
 
-from lesion.analysis.intervals import ALPHA, Interval
+from lesion.analysis.band import BANDS, tail_band
+from lesion.analysis.intervals import ALPHA
+from lesion.core.hashing import generator
+from lesion.core.requests import Floats
+from lesion.records.verdict import Outcome
 
-OPEN = ("inconclusive", "boundary")
+Bools = NDArray[np.bool_]
+CLAIMS = ("modular", "specific")
 FAILED = ("entangled", "within_null")
+OPEN = ("inconclusive", "boundary")
+TRIALS, CHANCE_TO_SETTLE, MOST_GROWTH = 400, 0.85, 100
 
 
-def null_band(effects: Sequence[float]) -> float:
-    return float(np.mean(effects) + 2 * np.std(effects, ddof=1))
+def selective(on_target: Floats | float, worst_off_target: Floats | float, selectivity: float) -> Bools:
+    return np.less_equal(worst_off_target, np.multiply(on_target, selectivity))
 
 
-def describe_null(effects: Sequence[float], on_target: float) -> dict[str, Any]:
-    count, mean, spread = len(effects), float(np.mean(effects)), float(np.std(effects, ddof=1))
-    bounds = [nctdtrit(count - 1, 2 * sqrt(count), level) / sqrt(count) for level in (ALPHA / 2, 1 - ALPHA / 2)]
-    return {
-        "null_band": null_band(effects),
-        "null_band_ci": [mean + float(bound) * spread for bound in bounds],  # if the draws are normal
-        "null_quantile": float(np.quantile(effects, 0.975)),
-        "null_p": (1 + sum(effect >= on_target for effect in effects)) / (1 + count),
-        "null_effects": list(effects),
-    }
+def over(on_target: Floats | float, band: Floats | float) -> Bools:
+    return np.greater(on_target, np.maximum(band, 0))
 
 
-def corrected_band(effects: Sequence[float], families: int) -> float:
-    """Where one more draw would fall, allowing for so few draws and for testing several families."""
-    count = len(effects)
-    factor = stdtrit(count - 1, 1 - ALPHA / 2 / families) * sqrt(1 + 1 / count)
-    return float(np.mean(effects) + max(2, factor) * np.std(effects, ddof=1))
+@dataclass(frozen=True)
+class Evidence:
+    mean: Floats
+    """[..., A], and so are its bounds."""
+    low: Floats
+    high: Floats
+    random: Floats
+    """[A, D]: the effects of the random sets."""
+    own: Bools
+    """[A]."""
+    room: Floats
+    """[A]: how far each axis could fall."""
+    selectivity: float = 1 / 3
+    band_kind: str = "tail"
+    alpha: float = ALPHA
+    """Of the bounds."""
 
+    def among(self, kept: Bools) -> "Evidence":
+        effects = {name: getattr(self, name)[..., kept] for name in ("mean", "low", "high", "own", "room")}
+        return replace(self, random=self.random[kept], **effects)
 
-def passes(on_target: float, band: float, worst_off_target: float, selectivity: float = 1 / 3) -> bool:
-    """The point rule on means. The CI rule is the same on the lower on-target and upper off-target bounds."""
-    return on_target > max(band, 0) and worst_off_target <= on_target * selectivity
+    @cached_property
+    def tail(self) -> Floats:
+        return tail_band(self.random, self.alpha / 2)
 
+    @cached_property
+    def band(self) -> Floats:
+        """[A]: the registered one, or where tests are corrected for their number, the higher one that this takes."""
+        registered = BANDS[self.band_kind](self.random)
+        return registered if self.alpha == ALPHA else np.maximum(registered, self.tail)
 
-def outcome(on: Interval, band: float, off: Sequence[Interval], selectivity: float) -> str:
-    if passes(on.low, band, max(other.high for other in off), selectivity):
-        return "modular"
-    if passes(on.mean, band, max(other.mean for other in off), selectivity):
-        return "boundary"
-    if on.high <= band:
-        return "within_null"
-    if on.low > band and any(other.low > on.high * selectivity for other in off):
-        return "entangled"
-    return "inconclusive"
+    @property
+    def null_mean(self) -> Floats:
+        return self.random.mean(-1)
 
+    @property
+    def excess(self) -> Floats:
+        return self.mean - self.null_mean
 
-def items_to_settle(on: Interval, band: float, off: Sequence[Interval], selectivity: float, items: int) -> int | None:
-    """About how many items an axis would close an open outcome, if the estimates held. None past 1,000 times more."""
-    for growth in np.geomspace(1.05, 1000, 140):
-        width = growth**-0.5
-        if outcome(on.scaled(width), band, [other.scaled(width) for other in off], selectivity) not in OPEN:
-            return ceil(items * growth)
-    return None
+    def margin_of(self, draws: Floats) -> Floats:
+        """[..., D] to [...]: half the width of an interval for their mean."""
+        count = draws.shape[-1]
+        return stdtrit(count - 1, 1 - self.alpha / 2) * draws.std(-1, ddof=1) / sqrt(count)
 
+    @property
+    def excess_bounds(self) -> tuple[Floats, Floats]:
+        margin = self.margin_of(self.random)
+        below, above = np.hypot(self.mean - self.low, margin), np.hypot(self.high - self.mean, margin)
+        return self.excess - below, self.excess + above
 
-def verdict(results: Mapping[str, Mapping[str, Any]]) -> tuple[str, list[str]]:
-    """The verdict over a family's passes, and what flips it."""
-    informative = [result for result in results.values() if result["outcome"] != "uninformative"]
-    outcomes = {result["outcome"] for result in informative}
-    flips = {"rule"} if "boundary" in outcomes else set()
-    holding = [result for result in informative if result["point_rule"]]
-    failing = [result for result in informative if result["outcome"] in FAILED]
-    differences = {tuple(key for key in ("corpus", "metric") if a[key] != b[key]) for a, b in product(holding, failing)}
-    # A pair that differs in both is explained by any pair that differs in one.
-    flips |= {keys[0] for keys in differences if len(keys) == 1} or {
-        " or ".join(keys) or "sample" for keys in differences
-    }
-    for result in informative:
-        for kind, key in (("unit", "by_unit"), ("threshold", "by_threshold")):
-            if any((other == "modular") != (result["outcome"] == "modular") for other in result[key].values()):
-                flips.add(kind)
-    if outcomes == {"modular"} and len({(result["corpus"], result["metric"]) for result in informative}) > 1:
-        name = "robust"
-    elif "boundary" in outcomes or ("modular" in outcomes and failing):
-        name = "fragile"
-    else:
-        name = "modular" if "modular" in outcomes else "not_modular" if failing else "inconclusive"
-    return name, sorted(flips)
+    def _paper_rule(self, on: Floats, off: Floats) -> Bools:
+        on, off = on[..., self.own], off[..., ~self.own]
+        return over(on, self.band[self.own]).all(-1) & selective(on.min(-1), off.max(-1), self.selectivity)
+
+    @property
+    def point_rule(self) -> Bools:
+        return self._paper_rule(self.mean, self.mean)
+
+    @property
+    def ci_rule(self) -> Bools:
+        return self._paper_rule(self.low, self.high)
+
+    @cached_property
+    def contrasts(self) -> tuple[Floats, Floats, Floats]:
+        """[..., M, O]: the allowed part of an own axis's excess less another's, and the way down and up to its bounds.
+
+        Items and draws both add to the bounds. A random set that hurts one axis hurts the others too, so the draws'
+        part is taken from their own contrasts.
+        """
+        own, below, above = self.own, self.mean - self.low, self.high - self.mean
+
+        def on(values: Floats) -> Floats:
+            return self.selectivity * values[..., own, None]
+
+        def off(values: Floats) -> Floats:
+            return values[..., None, ~own]
+
+        draws = self.margin_of(np.moveaxis(on(self.random.T) - off(self.random.T), 0, -1))
+        return (
+            on(self.excess) - off(self.excess),
+            np.sqrt(on(below) ** 2 + off(above) ** 2 + draws**2),
+            np.sqrt(on(above) ** 2 + off(below) ** 2 + draws**2),
+        )
+
+    @property
+    def spared(self) -> Bools:
+        """[..., O]."""
+        contrast, down, _ = self.contrasts
+        return np.all(contrast - down >= 0, axis=-2)
+
+    @property
+    def excess_rule(self) -> Bools:
+        return np.all(self.spared, axis=-1)
+
+    @property
+    def harmed(self) -> Bools:
+        """[..., O]. One of many contrasts is enough to refute, so each is held to a stricter level."""
+        contrast, _, up = self.contrasts
+        stricter = ndtri(self.alpha / 2 / self.own.sum() / (~self.own).sum()) / ndtri(self.alpha / 2)
+        return np.any(contrast + stricter * up < 0, axis=-2)
+
+    @property
+    def over_null(self) -> Bools:
+        """The tail band has the noise of items in it already, since the draws were measured on items too."""
+        beats = over(self.mean, np.maximum(self.band, self.tail)) & over(self.low, self.null_mean)
+        return np.all(beats[..., self.own], axis=-1)
+
+    @property
+    def within_null(self) -> Bools:
+        """A band from few draws is wide for want of knowledge, so some draw must really have done as much."""
+        reached = np.minimum(BANDS[self.band_kind](self.random), self.random.max(-1))
+        return np.any(~over(self.high, reached)[..., self.own], axis=-1)
+
+    @property
+    def has_room(self) -> Bools:
+        """[..., O]."""
+        return self.room[~self.own] >= self.selectivity * self.mean[..., self.own].min(-1, keepdims=True)
+
+    @property
+    def outcomes(self) -> NDArray[np.str_]:
+        room = self.has_room.all(-1)
+        first_that_fits = {
+            "modular": self.ci_rule & room,
+            "specific": self.over_null & self.excess_rule & room,
+            "boundary": self.point_rule & room,
+            "within_null": self.within_null,
+            "entangled": self.harmed.any(-1),
+        }
+        return np.select(list(first_that_fits.values()), list(first_that_fits), "inconclusive")
+
+    @property
+    def outcome(self) -> Outcome:
+        return cast(Outcome, self.outcomes.item())
+
+    @property
+    def dissents(self) -> bool:
+        """The outcome is open, yet the pass was large enough to show a clean module, and its estimates are of none."""
+        contrast, down, _ = self.contrasts
+        large_enough = (self.selectivity * self.excess[self.own, None] >= down).all()
+        return bool(self.outcome == "inconclusive" and self.over_null and large_enough and (contrast < 0).any())
+
+    def items_to_settle(self, items: int) -> int | None:
+        """How many items an axis would most likely close an open outcome. None if no likely number would.
+
+        The true effects are known no better than their intervals, so each trial draws them anew.
+        """
+        error = (self.high - self.low) / 2 / -ndtri(self.alpha / 2)
+        noise = error * generator("settle").standard_normal((TRIALS, len(error)))
+        for growth in np.geomspace(1.25, MOST_GROWTH, 20):
+            mean, width = self.mean + noise * sqrt(1 + 1 / growth), growth**-0.5
+            low, high = mean - width * (self.mean - self.low), mean + width * (self.high - self.mean)
+            settled = ~np.isin(replace(self, mean=mean, low=low, high=high).outcomes, OPEN)
+            if settled.mean() >= CHANCE_TO_SETTLE:
+                return ceil(items * growth)
+        return None

@@ -1,13 +1,12 @@
 """The structural control: do axes of one domain use the same experts more than axes of different domains?"""
 
-from typing import Any
-
 import numpy as np
 
 from lesion.core.hashing import generator
 from lesion.core.languages import flores_code
 from lesion.core.requests import Floats
 from lesion.families.atlas import Atlas, top_half_jaccard
+from lesion.records.atlas import Separation
 
 RESAMPLES = 200
 
@@ -23,7 +22,7 @@ def domains_for(axes: list[str], declared: dict[str, list[str]]) -> dict[str, li
     }
 
 
-def separation(atlas: Atlas, declared: dict[str, list[str]], seed: int) -> dict[str, Any]:
+def separation(atlas: Atlas, declared: dict[str, list[str]], seed: int) -> Separation:
     """The gap is the first domain's mean Jaccard index within itself, minus its mean with all other axes."""
     domains = domains_for(atlas.axes, declared)
     inside = {name: np.isin(atlas.axes, members) for name, members in domains.items() if len(members) > 1}
@@ -31,12 +30,9 @@ def separation(atlas: Atlas, declared: dict[str, list[str]], seed: int) -> dict[
     mass = atlas.measures["mass"].sum(1)  # [N, E]
     owners = (atlas.labels == np.arange(len(atlas.axes))[:, None]).astype(np.float64)  # [A, N]
     jaccard = top_half_jaccard(owners @ mass)
-    result: dict[str, Any] = {
-        "within": {name: float(jaccard[pair].mean()) for name, pair in pairs.items()},
-        "gap": None,
-    }
+    within = {name: float(jaccard[pair].mean()) for name, pair in pairs.items()}
     if not inside or len(domains) < 2:
-        return result
+        return Separation(within=within)
     first = next(iter(inside))
     across = np.outer(inside[first], ~inside[first])
 
@@ -44,17 +40,22 @@ def separation(atlas: Atlas, declared: dict[str, list[str]], seed: int) -> dict[
         indices = top_half_jaccard(weights @ mass)
         return float(indices[pairs[first]].mean() - indices[across].mean())
 
-    result |= {"domain": first, "across": float(jaccard[across].mean()), "gap": gap(owners)}
-    if len(mass) > len(atlas.axes):  # a published atlas has totals only
-        random = generator(seed, "separation")
+    found = gap(owners)
+    result = Separation(within=within, domain=first, across=jaccard[across].mean(), gap=found)
+    if len(mass) == len(atlas.axes):  # a published atlas has totals only
+        return result
+    random = generator(seed, "separation")
 
-        def resampled() -> Floats:
-            return np.stack([random.multinomial(int(row.sum()), row / row.sum()) for row in owners]).astype(np.float64)
+    def resampled() -> Floats:
+        return np.stack([random.multinomial(int(row.sum()), row / row.sum()) for row in owners]).astype(np.float64)
 
-        # Resampling blurs every top half, which biases the gap, so only the spread is taken from it.
-        spread = 1.96 * float(np.std([gap(resampled()) for _ in range(RESAMPLES)], ddof=1))
-        shuffled = [gap(random.permutation(owners, axis=1)) for _ in range(RESAMPLES)]
-        result["gap_ci"] = [result["gap"] - spread, result["gap"] + spread]
-        result["shuffled_gap"] = float(np.mean(shuffled))
-        result["shuffled_gap_range"] = np.quantile(shuffled, [0.025, 0.975]).tolist()
-    return result
+    # Resampling blurs every top half, which biases the gap, so only the spread is taken from it.
+    spread = 1.96 * float(np.std([gap(resampled()) for _ in range(RESAMPLES)], ddof=1))
+    shuffled = [gap(random.permutation(owners, axis=1)) for _ in range(RESAMPLES)]
+    return result.model_copy(
+        update={
+            "gap_ci": (found - spread, found + spread),
+            "shuffled_gap": float(np.mean(shuffled)),
+            "shuffled_gap_range": tuple(np.quantile(shuffled, [0.025, 0.975]).tolist()),
+        }
+    )

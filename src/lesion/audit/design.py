@@ -1,53 +1,88 @@
-"""Which registered conditions run on which items. Both the sweep and the verdict read it from here."""
+"""Draw the random sets that go with a study's families."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from lesion.audit.registration import family_name, shuffled_name
-from lesion.core.conditions import BASELINE, Condition
-from lesion.core.experts import from_json
+from lesion.audit.plan import family_name, shuffled_name
+from lesion.core.conditions import Condition
+from lesion.core.experts import ExpertSet, size_of
+from lesion.families.atlas import Atlas
+from lesion.families.nulls import NULLS, SIZE_MATCHED, Template, size_matched
+from lesion.families.selector import Selector
+from lesion.records.registration import Design, FurtherNull
 from lesion.study.schema import Study
 
-LOAD_MATCHED = "load_matched"
+FEWEST_DRAWS, MOST_DRAWS, ITEMS_A_DRAW = 40, 160, 7.5
+FEWEST_TO_SHARE = 4
+"""Experts. A draw holds half of a smaller family so often that keeping clear of several would skew the null."""
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """One domain's axes in one pass."""
-
-    pass_name: str
-    axes: list[str]
-    subjects: dict[str, str]
-    """Condition name to the axis that it is said to own."""
-    conditions: list[Condition]
+class PassSize:
+    items: int
+    """Of its smallest axis."""
+    accuracy: bool
 
 
-def comparisons(study: Study, registration: Mapping[str, Any]) -> Iterator[Comparison]:
-    for name in study.passes:
-        measured = study.axes_of(name)
-        shuffled = registration["shuffled_families"] if name in study.passes_with(study.controls.shuffled) else {}
-        for domain in study.domains.values():
-            axes = [axis for axis in domain if axis in measured]
-            owners = registration["families"] if study.controls.all_axes else axes
-            subjects, experts = {}, {}
-            for label, sets in ((family_name, registration["families"]), (shuffled_name, shuffled)):
-                for axis in (axis for axis in owners if axis in sets):
-                    subjects[label(axis)], experts[label(axis)] = axis, sets[axis]
-            experts |= {
-                draw: registration["null_draws"][draw] for each in subjects for draw in registration["null_of"][each]
-            }
-            if axes and subjects:
-                yield Comparison(name, axes, subjects, _conditions(study, experts))
+@dataclass(frozen=True)
+class Families:
+    targets: dict[str, list[str]]
+    tested: dict[str, ExpertSet]
+    shuffled: dict[str, ExpertSet]
 
 
-def load_comparisons(study: Study, registration: Mapping[str, Any]) -> Iterator[Comparison]:
-    """Load-matched draws differ for each family, and run on its own axis only."""
-    for name in study.passes_with(study.controls.load_matched):
-        for axis, draws in registration["load_matched_draws"].items():
-            if axis in study.axes_of(name):
-                yield Comparison(name, [axis], {}, _conditions(study, draws))
+def default_draws(items: int) -> int:
+    """As many as the null's cost allows while each still has some items."""
+    return min(MOST_DRAWS, max(FEWEST_DRAWS, SIZE_MATCHED.cost * int(items / ITEMS_A_DRAW)))
 
 
-def _conditions(study: Study, experts: Mapping[str, Any]) -> list[Condition]:
-    return [BASELINE, *(Condition(name, from_json(each), study.operator) for name, each in experts.items())]
+def design(study: Study, atlas: Atlas, selector: Selector, families: Families, sizes: Mapping[str, PassSize]) -> Design:
+    templates = {
+        label(target): Template(atlas, selector, study.seed, target, families.targets[target], experts)
+        for label, sets in ((family_name, families.tested), (shuffled_name, families.shuffled))
+        for target, experts in sets.items()
+    }
+    count = study.controls.random_draws or default_draws(min(size.items for size in sizes.values()))
+    draws, null_of = _size_matched(templates, count)
+    for name, experts in ({name: each.experts for name, each in templates.items()} | draws).items():
+        Condition(name, experts, study.operator).checked(atlas.layout)
+    mapped = [templates[family_name(name)] for name, axes in families.targets.items() if set(axes) <= set(atlas.axes)]
+    return Design(
+        targets=families.targets,
+        families=families.tested,
+        shuffled_families=families.shuffled,
+        null_draws=draws,
+        null_of=null_of,
+        null_folds={name: SIZE_MATCHED.folds(count, size.items, size.accuracy) for name, size in sizes.items()},
+        further_nulls={
+            null: _further(null, mapped, study.controls.load_matched_draws, {name: sizes[name] for name in passes})
+            for null, passes in study.further_nulls.items()
+        },
+    )
+
+
+def _size_matched(templates: Mapping[str, Template], count: int) -> tuple[dict[str, ExpertSet], dict[str, list[str]]]:
+    """The draws by name, and the names of each condition's. Families of one shape share them."""
+    alike: dict[object, list[str]] = {}
+    for name, each in templates.items():
+        shape = (each.tied, *((layer, len(members)) for layer, members in each.experts.items()))
+        alike.setdefault(shape if size_of(each.experts) >= FEWEST_TO_SHARE else name, []).append(name)
+    draws: dict[str, ExpertSet] = {}
+    null_of: dict[str, list[str]] = {}
+    for first, *others in alike.values():
+        avoid = [templates[name].experts for name in others]
+        drawn = {f"random:{len(draws) + draw}": size_matched(templates[first], draw, avoid) for draw in range(count)}
+        draws |= drawn
+        null_of |= {name: list(drawn) for name in (first, *others)}
+    return draws, null_of
+
+
+def _further(name: str, templates: list[Template], count: int, sizes: Mapping[str, PassSize]) -> FurtherNull:
+    null = NULLS[name]
+    return FurtherNull(
+        draws={
+            each.name: {f"{name}:{each.name}:{draw}": null.draw(each, draw) for draw in range(count)}
+            for each in templates
+        },
+        folds={at: null.folds(count, size.items, size.accuracy) for at, size in sizes.items()},
+    )

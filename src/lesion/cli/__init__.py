@@ -2,10 +2,12 @@
 
 import io
 import sys
+from typing import Annotated
 
 import typer
 
-from lesion.cli import auditing, following, reading
+import lesion
+from lesion.cli import auditing, following, pruning, reading, trying
 from lesion.core.errors import LesionError
 from lesion.core.text import printable
 
@@ -18,11 +20,28 @@ app = typer.Typer(
 )
 for command in (
     *(auditing.demo, auditing.init, auditing.check, auditing.run),
-    *(following.dose, following.scan, following.inject),
+    *(following.dose, following.scan, following.inject, following.confirm),
     *(reading.families, reading.report, reading.verify, reading.compare),
+    pruning.prune,
     auditing.calibrate,
 ):
     app.command()(command)
+app.command("try")(trying.try_)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"lesion {lesion.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version and stop.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -18,12 +18,14 @@ DEMO_ADVICE = (
 
 
 def demo(
-    out: Annotated[Path, Option(help="The run folder.")] = Path("lesion-demo"), as_json: shared.Json = False
+    out: Annotated[Path, Option(help="The run folder.")] = Path("lesion-demo"),
+    device: shared.Device = None,
+    as_json: shared.Json = False,
 ) -> None:
     """A small whole audit of a real model on bundled text."""
-    from lesion.report.terminal import say
+    from lesion.report.console import say
 
-    _audit(Path(__file__).parent.parent / "demo" / "study.toml", out, None, as_json)
+    _audit(Path(__file__).parent.parent / "demo" / "study.toml", out, None, as_json, device=device)
     say(DEMO_ADVICE, aside=as_json)
 
 
@@ -44,6 +46,7 @@ def init(
     """Write a commented study file."""
     import tomllib
 
+    from lesion.records.answers import WrittenStudy
     from lesion.report.terminal import show_init
     from lesion.store.files import write_text
     from lesion.study.presets import Sources, render
@@ -69,7 +72,8 @@ def init(
         lacking = f" There is no data for {', '.join(sources.missing)}." if sources.missing else ""
         raise LesionError(f"These choices give no usable study: {error}{lacking}") from error
     write_text(out, text)
-    answer({"study": str(out), "passes": list(study.passes), "missing": sources.missing}, as_json, show_init)
+    written = WrittenStudy(study=str(out), passes=list(study.passes), missing=sources.missing, notes=[])
+    answer(written, as_json, show_init)
 
 
 def check(
@@ -83,12 +87,12 @@ def check(
     """Is this model supported, and is its masking exact?"""
     from lesion.engines.checkpoint import Checkpoint
     from lesion.engines.protocol import Options
-    from lesion.report.terminal import show_check
-    from lesion.tools.check import check_model
+    from lesion.report.check_output import show_check
+    from lesion.tools.check import examine
 
-    result = check_model(Checkpoint(model, revision, None, remote_code), Options.of(memory, device=device))
+    result = examine(Checkpoint(model, revision, None, remote_code), Options.of(memory, device=device))
     answer(result, as_json, show_check)
-    raise Exit(0 if result["exact"] else 1)
+    raise Exit(0 if result.exact else 1)
 
 
 def run(
@@ -97,7 +101,7 @@ def run(
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the work and its estimated time and memory, and stop.")
     ] = False,
-    until: Annotated[str | None, Option(metavar="atlas|register", help="Stop after this stage.")] = None,
+    until: shared.Until = None,
     memory: shared.Memory = None,
     device: shared.Device = None,
     device_map: shared.DeviceMap = False,
@@ -108,8 +112,7 @@ def run(
     as_json: shared.Json = False,
 ) -> None:
     """Atlas, registration, ablations, verdict and report."""
-    how = {"memory": memory, "device": device, "device_map": device_map}
-    how |= shared.vllm_options(tensor_parallel, pipeline_parallel, expert_parallel, vllm)
+    how = shared.engine_options(memory, device, device_map, tensor_parallel, pipeline_parallel, expert_parallel, vllm)
     if dry_run:
         _plan(study, as_json, **how)
     elif out is None:
@@ -131,24 +134,35 @@ def _plan(path: Path, as_json: bool, **how: Any) -> None:
 
 def _audit(study: Path, out: Path, until: str | None, as_json: bool, **how: Any) -> None:
     import lesion
-    from lesion.report.terminal import show_stop, show_verdict
 
-    audit = lesion.run(study, out, until, **how)
-    if until:
-        decided = (
-            {key: audit.registration[key] for key in ("hash", "families", "critical")} if until == "register" else {}
-        )
-        answer({"out": str(out), "until": until, **decided}, as_json, show_stop)
-    else:
-        answer(audit.verdict, as_json, lambda verdict: show_verdict(verdict, out))
+    lesion.run(study, out, until, **how)
+    show_run(out, until, as_json)
+
+
+def show_run(out: Path, until: str | None, as_json: bool) -> None:
+    from lesion.audit.conclusion import current_verdict
+    from lesion.records.answers import Stop
+    from lesion.report.terminal import show_stop, show_verdict
+    from lesion.store.folder import RunFolder
+
+    folder = RunFolder(out)
+    if until is None:
+        answer(current_verdict(folder), as_json, lambda verdict: show_verdict(verdict, out))
+        return
+    decided = folder.registered().model_dump(include={"hash", "families", "critical"}) if until == "register" else {}
+    answer(Stop(out=str(out), until=until, **decided), as_json, show_stop)
 
 
 def calibrate(
-    seeds: Annotated[int, Option(min=1, help="Planted models of each kind.")] = 10, as_json: shared.Json = False
+    seeds: Annotated[int, Option(min=1, help="Simulated studies, and planted models of each kind.")] = 10,
+    as_json: shared.Json = False,
 ) -> None:
-    """Measure the detector's error rates on models with a planted answer."""
+    """Measure the error rates where the answer is known."""
     from lesion.report.progress import ShownProgress
     from lesion.report.terminal import show_rates
-    from lesion.tools import calibration
+    from lesion.tools.calibration.pipeline import planted_rates
+    from lesion.tools.calibration.rules import coverage, rule_rates
 
-    answer(calibration.calibrate(range(seeds), ShownProgress()), as_json, show_rates)
+    progress = ShownProgress()
+    rates = rule_rates(range(seeds), progress) | coverage(max(1000, 20 * seeds)) | planted_rates(range(seeds), progress)
+    answer(rates, as_json, show_rates)

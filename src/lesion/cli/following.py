@@ -1,24 +1,30 @@
 """Follow-up experiments on a finished run."""
 
-import inspect
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
+import lesion
 from lesion.cli import options as shared
+from lesion.cli.auditing import show_run
+
+Family = Annotated[str | None, Option(help="Default: each registered family.")]
+PassName = Annotated[str | None, Option("--pass", help="Default: the family's first likelihood pass.")]
+Items = Annotated[int | None, Option(help="Use only this many items an axis.")]
+Draws = Annotated[int | None, Option(help="Random sets for each step. Default: as registered.")]
 
 
-def _follow_up(
-    design: Callable[..., dict[str, Any]],
-    own: dict[str, Any],
+def dose(
     folder: shared.Run,
-    family: Annotated[str | None, Option(help="Default: each registered family.")] = None,
-    pass_name: Annotated[str | None, Option("--pass", help="Default: the family's first likelihood pass.")] = None,
-    items: Annotated[int | None, Option(help="Use only this many items an axis.")] = None,
-    draws: Annotated[int | None, Option(help="Random sets for each step. Default: as registered.")] = None,
-    model: Annotated[Path | None, Option(help="Where the model's folder is now, if it has moved.")] = None,
+    sizes: Annotated[
+        str | None, Option(help="Experts a layer, such as 1,2,4. Default: doubling, to all but k.")
+    ] = None,
+    family: Family = None,
+    pass_name: PassName = None,
+    items: Items = None,
+    draws: Draws = None,
+    model: shared.MovedModel = None,
     remote_code: shared.RemoteCode = False,
     memory: shared.Memory = None,
     device: shared.Device = None,
@@ -29,58 +35,97 @@ def _follow_up(
     vllm: shared.Vllm = "{}",
     as_json: shared.Json = False,
 ) -> None:
-    import lesion
-    from lesion.report.terminal import show_followups
-
-    where = {
-        "pass_name": pass_name,
-        "items": items,
-        "draws": draws,
-        "model": model and str(model),
-        "trust_remote_code": remote_code,
-    }
-    how = {"memory": memory, "device": device, "device_map": device_map}
-    how |= shared.vllm_options(tensor_parallel, pipeline_parallel, expert_parallel, vllm)
-    results = getattr(lesion.load(folder), design.__name__)(family, **design(**own), **where, **how)
-    shared.answer({"experiments": results}, as_json, show_followups)
-
-
-def _command(design: Callable[..., dict[str, Any]]) -> Callable[..., None]:
-    """A command with the options of `design`, and those that all follow-ups share."""
-    own = inspect.signature(design).parameters
-    _, _, folder, *common = inspect.signature(_follow_up).parameters.values()
-
-    def command(**given: Any) -> None:
-        _follow_up(design, {name: given.pop(name) for name in own}, **given)
-
-    parameters = [folder, *own.values(), *common]
-    command.__name__, command.__doc__ = design.__name__, design.__doc__
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return command
-
-
-@_command
-def dose(
-    sizes: Annotated[
-        str | None, Option(help="Experts a layer, such as 1,2,4. Default: doubling, to all but k.")
-    ] = None,
-) -> dict[str, Any]:
     """Effect against the number of experts ablated."""
-    return {"sizes": shared.numbers(sizes, "--sizes")}
+    how = shared.engine_options(memory, device, device_map, tensor_parallel, pipeline_parallel, expert_parallel, vllm)
+    where = _where(pass_name, items, draws, model, remote_code)
+    _show(lesion.load(folder).dose(family, shared.numbers(sizes, "--sizes"), **where, **how), as_json)
 
 
-@_command
-def scan(window: Annotated[int, Option(help="Layers ablated at a time.")] = 1) -> dict[str, Any]:
+def scan(
+    folder: shared.Run,
+    window: Annotated[int, Option(help="Layers ablated at a time.")] = 1,
+    family: Family = None,
+    pass_name: PassName = None,
+    items: Items = None,
+    draws: Draws = None,
+    model: shared.MovedModel = None,
+    remote_code: shared.RemoteCode = False,
+    memory: shared.Memory = None,
+    device: shared.Device = None,
+    device_map: shared.DeviceMap = False,
+    tensor_parallel: shared.TensorParallel = 1,
+    pipeline_parallel: shared.PipelineParallel = 1,
+    expert_parallel: shared.ExpertParallel = False,
+    vllm: shared.Vllm = "{}",
+    as_json: shared.Json = False,
+) -> None:
     """Where a family acts, a window of layers at a time."""
-    return {"window": window}
+    how = shared.engine_options(memory, device, device_map, tensor_parallel, pipeline_parallel, expert_parallel, vllm)
+    where = _where(pass_name, items, draws, model, remote_code)
+    _show(lesion.load(folder).scan(family, window, **where, **how), as_json)
 
 
-@_command
 def inject(
+    folder: shared.Run,
     strength: Annotated[float | None, Option(help="Favour the whole family by this many standard deviations.")] = None,
     count: Annotated[int | None, Option(help="Members to force on in each layer. Default: all, up to k.")] = None,
     prompt: Annotated[list[str] | None, Option(help="Text to continue in the samples. May be repeated.")] = None,
-) -> dict[str, Any]:
+    family: Family = None,
+    pass_name: PassName = None,
+    items: Items = None,
+    draws: Draws = None,
+    model: shared.MovedModel = None,
+    remote_code: shared.RemoteCode = False,
+    memory: shared.Memory = None,
+    device: shared.Device = None,
+    device_map: shared.DeviceMap = False,
+    tensor_parallel: shared.TensorParallel = 1,
+    pipeline_parallel: shared.PipelineParallel = 1,
+    expert_parallel: shared.ExpertParallel = False,
+    vllm: shared.Vllm = "{}",
+    as_json: shared.Json = False,
+) -> None:
     """Force a family on, or favour it."""
-    return {"strength": strength, "count": count, "prompts": prompt or []}
+    how = shared.engine_options(memory, device, device_map, tensor_parallel, pipeline_parallel, expert_parallel, vllm)
+    where = _where(pass_name, items, draws, model, remote_code)
+    _show(lesion.load(folder).inject(family, strength, count, prompts=prompt or [], **where, **how), as_json)
+
+
+def confirm(
+    folder: shared.Run,
+    family: Annotated[str, Option(help="The axis or group.")],
+    out: Annotated[Path, Option(help="The new run folder. Name it again to resume.")],
+    layers: Annotated[str | None, Option(help="Keep only these layers of the family, such as 4-11.")] = None,
+    size: Annotated[int | None, Option(help="Experts a layer, as in `dose`.")] = None,
+    given: Annotated[Path | None, Option(help="A family's file, in place of the registered family.")] = None,
+    study: Annotated[Path | None, Option(help="The study file, if it or its corpora have moved.")] = None,
+    until: shared.Until = None,
+    remote_code: shared.RemoteCode = False,
+    memory: shared.Memory = None,
+    device: shared.Device = None,
+    device_map: shared.DeviceMap = False,
+    tensor_parallel: shared.TensorParallel = 1,
+    pipeline_parallel: shared.PipelineParallel = 1,
+    expert_parallel: shared.ExpertParallel = False,
+    vllm: shared.Vllm = "{}",
+    as_json: shared.Json = False,
+) -> None:
+    """Register an exploratory lead, and test it on items that were never scored."""
+    how = shared.engine_options(memory, device, device_map, tensor_parallel, pipeline_parallel, expert_parallel, vllm)
+    chosen = shared.numbers(layers, "--layers")
+    lesion.load(folder).confirm(family, out, chosen, size, given, study, remote_code, until=until, **how)
+    show_run(out, until, as_json)
+
+
+def _where(
+    pass_name: str | None, items: int | None, draws: int | None, model: Path | None, remote_code: bool
+) -> dict[str, Any]:
+    return {"pass_name": pass_name, "items": items, "draws": draws, "model": model, "trust_remote_code": remote_code}
+
+
+def _show(documents: list[dict[str, Any]], as_json: bool) -> None:
+    from lesion.records.followup import FollowUpResult
+    from lesion.report.terminal import show_followups
+
+    results = [FollowUpResult.model_validate(each) for each in documents]
+    shared.answer({"experiments": results}, as_json, lambda _: show_followups(results))

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,9 +9,12 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from lesion.core.errors import LesionError
+from lesion.core.text import parse_numbers
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Run = Annotated[Path, Argument(metavar="DIR", help="A run folder.")]
+Until = Annotated[str | None, Option(metavar="atlas|register", help="Stop after this stage.")]
+MovedModel = Annotated[Path | None, Option(help="Where the model's folder is now, if it has moved.")]
 Memory = Annotated[
     str | None, Option(help="Cap what weights and activations may take, such as 8GB. Larger models are streamed.")
 ]
@@ -29,14 +31,10 @@ def numbers(text: str | None, option: str) -> list[int] | None:
     """`1,2,5-7`."""
     if text is None:
         return None
-    found: list[int] = []
-    for part in text.replace(",", " ").split():
-        ends = re.fullmatch(r"(\d{1,6})(?:-(\d{1,6}))?", part)
-        run = range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else None
-        if not run:
-            raise LesionError(f"{option} takes numbers such as 1,2,5-7, and not {text!r}.")
-        found += run
-    return found
+    try:
+        return parse_numbers(text)
+    except ValueError as error:
+        raise LesionError(f"For {option}, {error}") from error
 
 
 def vllm_options(tensor: int, pipeline: int, expert: bool, more: str) -> dict[str, Any]:
@@ -47,10 +45,18 @@ def vllm_options(tensor: int, pipeline: int, expert: bool, more: str) -> dict[st
     return {"tensor_parallel": tensor, "pipeline_parallel": pipeline, "expert_parallel": expert, "vllm": arguments}
 
 
+def engine_options(
+    memory: str | None, device: str | None, device_map: bool, tensor: int, pipeline: int, expert: bool, more: str
+) -> dict[str, Any]:
+    """As keyword arguments of the Python API."""
+    return {"memory": memory, "device": device, "device_map": device_map} | vllm_options(tensor, pipeline, expert, more)
+
+
 def answer(result: Any, as_json: bool, show: Callable[[Any], None]) -> None:
+    """`result` is JSON, or a record."""
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0":
         return
     if as_json:
-        print(json.dumps(result, indent=1))
+        print(json.dumps(result, indent=1, default=lambda record: record.as_json()))
     else:
         show(result)

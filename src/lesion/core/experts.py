@@ -93,6 +93,10 @@ def pairs(experts: ExpertSet) -> set[tuple[int, int]]:
     return {(layer, expert) for layer, members in experts.items() for expert in members}
 
 
+def size_of(experts: ExpertSet) -> int:
+    return sum(map(len, experts.values()))
+
+
 def from_pairs(members: Iterable[tuple[int, int]]) -> ExpertSet:
     experts: ExpertSet = {}
     for layer, expert in sorted(members):
@@ -114,5 +118,6 @@ def spans(numbers: Iterable[int]) -> str:
 def in_words(experts: Mapping[Any, Collection[int]]) -> str:
     """`{0: [1, 2], 5: [4]}` as `layer 0, experts 1-2; layer 5, expert 4`."""
     return "; ".join(
-        f"layer {layer}, expert{'s' * (len(members) > 1)} {spans(members)}" for layer, members in experts.items()
+        f"layer {layer}, {'experts' if len(members) > 1 else 'expert'} {spans(members)}"
+        for layer, members in experts.items()
     )

@@ -6,16 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lesion.core.errors import LesionError, first_line
-from lesion.core.experts import ExpertSet, Layout
-
-
-def family_document(axis: str, experts: ExpertSet, layout: Layout, model: str) -> dict[str, Any]:
-    return {
-        "model": model,
-        "axis": axis,
-        "experts_per_layer": layout.experts,
-        "experts": experts,
-    }
+from lesion.core.experts import Layout
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:

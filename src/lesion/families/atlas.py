@@ -7,16 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lesion.core.experts import ExpertSet, Layout, from_pairs
 from lesion.core.requests import Floats, Ints
-
-NEAR_DEAD = 0.1
-"""Of the uniform share, on every axis."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +21,7 @@ class Atlas:
     layout: Layout
     labels: Ints
     """[N]: each text's axis."""
-    measures: dict[str, Any]
+    measures: dict[str, Floats]
     """`mass`, and where known `counts`, `peak`, `saliency` and `effect`, each [N, L, E]."""
 
     def total(self, measure: str) -> Floats:
@@ -69,10 +65,14 @@ class Atlas:
         rows, experts = np.broadcast_to(table, self.mass.shape[1:]).nonzero()
         return from_pairs((self.layout.layers[row], int(expert)) for row, expert in zip(rows, experts, strict=True))
 
-    def load(self, axis: str, experts: ExpertSet) -> float:
-        """The part of an axis's mass that these experts carry."""
-        mass = self.mass[self.axes.index(axis)]
-        return float(mass[self.members(experts)].sum() / mass.sum())
+    def mass_of(self, axes: Sequence[str]) -> Floats:
+        """[L, E], summing to 1, with each of these axes counting alike."""
+        mass = self.mass[[self.axes.index(axis) for axis in axes]]
+        return (mass / mass.sum((1, 2), keepdims=True)).mean(0)
+
+    def load(self, axes: Sequence[str], experts: ExpertSet) -> float:
+        """The part of these axes' mass that these experts carry."""
+        return float(self.mass_of(axes)[self.members(experts)].sum())
 
 
 def normalized(mass: Floats) -> Floats:
@@ -95,21 +95,3 @@ def top_half_jaccard(share: Floats) -> Floats:
 def by_pair(axes: Sequence[str], matrix: Floats) -> dict[str, float | None]:
     values = {f"{axes[i]}|{axes[j]}": float(matrix[i, j]) for i, j in combinations(range(len(axes)), 2)}
     return {pair: value if np.isfinite(value) else None for pair, value in values.items()}
-
-
-def describe(atlas: Atlas) -> dict[str, Any]:
-    share, experts = atlas.share(tied=True)[:, 0], atlas.layout.experts
-    covered = np.sort(share)[:, ::-1].cumsum(1)
-    sizes = sorted({max(1, experts * sixteenths // 16) for sixteenths in (1, 2, 4, 8, 12)})
-    with np.errstate(invalid="ignore", divide="ignore"):
-        correlation = np.corrcoef(share)
-    return {
-        "axes": atlas.axes,
-        "coverage": {axis: {size: float(covered[a, size - 1]) for size in sizes} for a, axis in enumerate(atlas.axes)},
-        "shared_core": atlas.core(tied=True)[0].nonzero()[0].tolist(),
-        "near_dead": np.flatnonzero(share.max(0) < NEAR_DEAD / experts).tolist(),
-        "shared_core_by_layer": atlas.as_set(atlas.core(tied=False)),
-        "near_dead_by_layer": atlas.as_set(atlas.share(tied=False).max(0) < NEAR_DEAD / experts),
-        "jaccard": by_pair(atlas.axes, top_half_jaccard(share)),
-        "correlation": by_pair(atlas.axes, np.asarray(correlation)),
-    }

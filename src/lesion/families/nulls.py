@@ -1,59 +1,125 @@
-"""Random sets to compare a family with."""
+"""Random sets to compare a family with. A new null is a function and a row of `NULLS`."""
 
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from math import ceil
 
-import numpy as np
-
-from lesion.core.experts import ExpertSet, Layout
+from lesion.core.conditions import OPERATORS
+from lesion.core.experts import ExpertSet, Layout, pairs, size_of
 from lesion.core.hashing import generator
 from lesion.families.atlas import Atlas
-from lesion.families.selector import Selector, fill
+from lesion.families.selector import Selector, take
 
-LOAD_TOLERANCE = 0.1
-
-
-def is_tied(family: ExpertSet, selector: Selector) -> bool:
-    """A given family is tied if it looks so, whatever the selector's scope."""
-    return len({tuple(members) for members in family.values()}) == 1 and (selector.tied or len(family) > 1)
+ATTEMPTS = 50
+FEWEST_IN_A_FOLD = 8
 
 
-def random_orders(layout: Layout, like: ExpertSet, selector: Selector, *purpose: Any) -> dict[int, list[int]]:
-    """For each layer of `like`, all but the critical experts in a random order."""
-    tied = is_tied(like, selector)
-    barring = Selector(scope="tied" if tied else "layer", critical=selector.critical)
-    orders = {}
-    for layer in like:
-        barred = barring.barred(layer)
-        order = generator(*purpose, None if tied else layer).permutation(layout.experts).tolist()
-        orders[layer] = [expert for expert in order if expert not in barred]
-    return orders
+@dataclass(frozen=True)
+class Template:
+    """The family that random sets are modelled on."""
+
+    atlas: Atlas
+    selector: Selector
+    seed: int
+    name: str
+    axes: Sequence[str]
+    experts: ExpertSet
+    part_of: ExpertSet | None = None
+    """The whole family, since a part of it can look tied by chance."""
+
+    @property
+    def layout(self) -> Layout:
+        return self.atlas.layout
+
+    @property
+    def tied(self) -> bool:
+        """A given family is tied if it looks so, whatever the selector's scope."""
+        family = self.part_of or self.experts
+        alike = len({tuple(members) for members in family.values()}) == 1
+        return alike and (self.selector.tied or len(family) > 1)
+
+    def orders(self, *purpose: str | int) -> dict[int, list[int]]:
+        """For each of the family's layers, all but the critical experts in a random order."""
+        tied = self.tied
+        barring = Selector(scope="tied" if tied else "layer", critical=self.selector.critical)
+        orders = {}
+        for layer in self.experts:
+            barred = barring.barred(layer)
+            order = generator(self.seed, *purpose, None if tied else layer).permutation(self.layout.experts)
+            orders[layer] = [expert for expert in order.tolist() if expert not in barred]
+        return orders
 
 
-def size_matched(layout: Layout, family: ExpertSet, selector: Selector, seed: int, draw: int) -> ExpertSet:
-    """Depends only on the family's shape, so families of one shape share their draws."""
-    orders = random_orders(layout, family, selector, seed, "size-matched", draw)
-    return {layer: sorted(fill(layout, orders[layer], len(members))) for layer, members in family.items()}
+@dataclass(frozen=True)
+class Null:
+    draw: Callable[[Template, int], ExpertSet]
+    description: str
+    cost: int
+    """The most that all its draws cost together, in passes over the items."""
+
+    def folds(self, draws: int, items: int, accuracy: bool) -> int:
+        """Into how many parts the items are cut, each draw being scored on one.
+
+        Random sets differ from each other by more than the error of each one's mean, so many draws on a few items each
+        tell more than a few on all. Where that leaves enough items, and they are not just right or wrong, the cost is
+        halved again.
+        """
+        needed = ceil(draws / self.cost)
+        if needed == 1 or accuracy:
+            return min(needed, items)
+        return min(items, max(needed, min(2 * needed, items // FEWEST_IN_A_FOLD)))
 
 
-def load_matched(atlas: Atlas, axis: str, family: ExpertSet, selector: Selector, seed: int, draw: int) -> ExpertSet:
-    """Random experts outside the family that carry as much of the axis's mass, as far as the router allows."""
-    layout, mass = atlas.layout, atlas.mass[atlas.axes.index(axis)]
-    orders = random_orders(layout, family, selector, seed, "load-matched", axis, draw)
+def holds_half(draw: ExpertSet, family: ExpertSet) -> bool:
+    """Such a draw would show the family's own effect, and not that of chance."""
+    return 2 * len(pairs(draw) & pairs(family)) >= len(pairs(family))
+
+
+def fair_draws(draws: Mapping[str, ExpertSet], family: ExpertSet) -> list[str]:
+    """The names of those that may stand as a null for this family. None do, if under two would."""
+    fair = [name for name, draw in draws.items() if not holds_half(draw, family)]
+    return fair if len(fair) >= 2 else []
+
+
+def size_matched(like: Template, draw: int, avoid: Sequence[ExpertSet] = ()) -> ExpertSet:
+    """As many experts in each layer as the family, and if possible not half of it, nor of any set in `avoid`."""
+    avoided = [like.experts, *avoid]
+    by_chance = sum(len(members) ** 2 for members in like.experts.values()) / like.layout.experts
+    hopeless = by_chance > 0.6 * size_of(like.experts)
+    for attempt in range(1 if hopeless else ATTEMPTS):
+        orders = like.orders("size-matched", draw + 1000 * attempt)
+        drawn = {
+            layer: sorted(take(like.layout, orders[layer], len(members), like.selector.operator))
+            for layer, members in like.experts.items()
+        }
+        if not any(holds_half(drawn, family) for family in avoided):
+            return drawn
+    return size_matched(like, draw) if avoid and not hopeless else drawn
+
+
+def load_matched(like: Template, draw: int) -> ExpertSet:
+    """Random experts outside the family that carry as much of its axes' mass, as far as the router allows."""
+    layout, family, orders = like.layout, like.experts, like.orders("load-matched", like.name, draw)
+    mass = like.atlas.mass_of(like.axes)
     drawn: ExpertSet = {}
     owed = 0.0  # what one layer misses or overshoots, the next makes up
-    for layers in [list(family)] if is_tied(family, selector) else [[layer] for layer in family]:
+    for layers in [list(family)] if like.tied else [[layer] for layer in family]:
         load, own = mass[[layout.layers.index(layer) for layer in layers]].sum(0), family[layers[0]]
         owed += load[own].sum()
         chosen: list[int] = []
         for expert in orders[layers[0]]:
-            if expert not in own and 0 < load[expert] < 2 * owed and not layout.mask_fault([*chosen, expert]):
+            wanted = expert not in own and 0 < load[expert] < 2 * owed
+            if wanted and not OPERATORS[like.selector.operator].fault(layout, [*chosen, expert]):
                 chosen.append(expert)
                 owed -= load[expert]
-        drawn |= dict.fromkeys(layers if chosen else [], sorted(chosen))
+        if chosen:
+            drawn |= dict.fromkeys(layers, sorted(chosen))
     return drawn
 
 
-def gross_outliers(effects: list[float], least: float) -> list[int]:
-    """Draws that stand over the median by `least` and by six robust standard deviations."""
-    above = np.array(effects) - np.median(effects)
-    return np.nonzero(above > max(least, 6 * 1.4826 * float(np.median(np.abs(above)))))[0].tolist()
+SIZE_MATCHED = Null(size_matched, "random sets with as many experts in each layer", cost=10)
+"""The null of the rules. It is scored on every axis."""
+NULLS = {
+    "load_matched": Null(load_matched, "random sets that carry as much of the axis's gate weight", cost=5),
+}
+"""Further nulls. They are scored on the family's own axes, are reported beside the rules, and change none."""

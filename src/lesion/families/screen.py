@@ -5,6 +5,8 @@ import numpy as np
 from lesion.families.atlas import Atlas, ranking
 
 LEAST_RATIO, MOST_CANDIDATES = 8.0, 32
+ITEMS = 8
+"""Of each axis, on which a candidate is ablated."""
 
 
 def candidates(atlas: Atlas) -> list[tuple[int, int, float]]:

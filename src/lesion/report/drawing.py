@@ -18,6 +18,7 @@ from lesion.core.text import printable
 BLUE, ORANGE, GREEN, RED, GREY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#666666"
 MARKS = {
     "modular": ("o", BLUE),
+    "specific": ("P", BLUE),
     "boundary": ("D", GREEN),
     "inconclusive": ("s", ORANGE),
     "entangled": ("^", RED),
@@ -87,9 +88,9 @@ def short(label: str, most: int = 24) -> str:
     return printable(label if len(label) <= most else label[: most - 1] + "…")
 
 
-def errors(rows: Sequence[Mapping[str, Any]], value: str, interval: str) -> tuple[Floats, Floats]:
-    values = np.array([row[value] for row in rows])
-    return values, np.abs(np.array([row[interval] for row in rows]).T - values)
+def errors(values: Sequence[float], bounds: Sequence[tuple[float, float]]) -> tuple[Floats, Floats]:
+    """As `errorbar` takes them."""
+    return np.array(values), np.abs(np.array(bounds).T - values)
 
 
 def label_points(plot: Any, points: Mapping[str, tuple[float, float]]) -> None:

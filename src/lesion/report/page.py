@@ -9,15 +9,17 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from lesion.core.experts import in_words, spans
+from lesion.followups.kinds import FOLLOW_UPS
 from lesion.report import tables, wording
 from lesion.report.damage import most_affected
 from lesion.report.drawing import rendered
+from lesion.report.methods import methods
 from lesion.report.results import Results
 
 TEMPLATES = Environment(
     loader=PackageLoader("lesion.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
 )
-TEMPLATES.globals.update(wording=wording, shown=tables.shown, spans=spans, in_words=in_words)
+TEMPLATES.globals.update(wording=wording, shown=tables.shown, spans=spans, in_words=in_words, kinds=FOLLOW_UPS)
 
 
 def _inline(figure: Figure) -> Markup:
@@ -31,7 +33,8 @@ def page(results: Results, frames: Mapping[str, pd.DataFrame], figures: Mapping[
         tables=frames,
         figures={name: _inline(figure) for name, figure in figures.items()},
         affected=list(most_affected(results)),
-        engine=results.folder.scores.engine(),
+        engine=results.folder.scores.record(),
+        methods=methods(results.registration, results.versions),
     )
 
 

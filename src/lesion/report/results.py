@@ -1,23 +1,22 @@
 from dataclasses import dataclass
-from typing import Any
 
 from lesion.families.atlas import Atlas
+from lesion.records.followup import FollowUpResult
+from lesion.records.registration import Registration
+from lesion.records.verdict import PassResult, Verdict
 from lesion.store.folder import RunFolder
 
 
 @dataclass
 class Results:
     folder: RunFolder
-    verdict: dict[str, Any]
-    registration: dict[str, Any]
+    verdict: Verdict
+    registration: Registration
     versions: dict[str, str]
     atlas: Atlas
-    followups: dict[str, dict[str, Any]]
+    followups: dict[str, FollowUpResult]
 
-    def judged(self, pass_name: str) -> dict[str, dict[str, Any]]:
+    def judged(self, pass_name: str) -> dict[str, PassResult]:
         """Each family's result in one pass."""
-        return {
-            axis: each["passes"][pass_name]
-            for axis, each in self.verdict["families"].items()
-            if pass_name in each["passes"]
-        }
+        families = self.verdict.families
+        return {name: each.passes[pass_name] for name, each in families.items() if pass_name in each.passes}

@@ -1,165 +1,175 @@
 """Results as data frames."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import pandas as pd
 
+from lesion.analysis.rules import CLAIMS
 from lesion.core.text import counted
+from lesion.records.base import Record
+from lesion.records.followup import FollowUpResult
+from lesion.records.registration import Registration
+from lesion.records.verdict import Effect, PassResult, Verdict
 from lesion.report.results import Results
 
-Row = dict[str, Any]
+Row = Mapping[str, object]
+ByFamily = Mapping[str, Mapping[str, PassResult]]
 
 
 def all_tables(results: Results) -> dict[str, pd.DataFrame]:
     """Those that have rows."""
     verdict = results.verdict
-    families = {axis: family["passes"] for axis, family in verdict["families"].items()}
+    families = {name: family.passes for name, family in verdict.families.items()}
     rows = {
         "verdicts": _verdicts(verdict),
         "passes": _passes(families),
+        "members": _members(verdict),
         "flips": _flips(verdict),
-        "nulls": _nulls(verdict),
+        "nulls": _nulls(families),
         "damage": _damage(verdict),
-        "negative_controls": _passes(verdict["negative_controls"]),
+        "negative_controls": _passes(verdict.negative_controls),
         "critical": _critical(results.registration),
         "items": _items(results.registration),
         "failures": _failures(verdict),
-        "followups": (row for name, result in results.followups.items() for row in followup_rows(name, result)),
+        "followups": (row for name, result in results.followups.items() for row in _followup(name, result)),
     }
     frames = {name: pd.DataFrame(list(each)) for name, each in rows.items()}
     return {name: frame for name, frame in frames.items() if len(frame)}
 
 
-def _verdicts(verdict: Mapping[str, Any]) -> Iterator[Row]:
-    for axis, family in verdict["families"].items():
-        seeds = {f"seed {seed}": name for seed, name in family["by_seed"].items() if len(family["by_seed"]) > 1}
+def _fields(record: Record, *names: str) -> dict[str, object]:
+    return {name: getattr(record, name) for name in names}
+
+
+def _effect(each: Effect) -> dict[str, object]:
+    return {"effect": each.effect, "low": each.ci[0], "high": each.ci[1]} | _fields(
+        each, "null_mean", "null_band", "excess", "null_multiple"
+    )
+
+
+def _each(families: ByFamily) -> Iterator[tuple[dict[str, str], PassResult]]:
+    for name, passes in families.items():
+        for at, result in passes.items():
+            yield {"family": name, "pass": at}, result
+
+
+def _verdicts(verdict: Verdict) -> Iterator[Row]:
+    for name, family in verdict.families.items():
         yield {
-            "family": axis,
-            "verdict": family["verdict"],
-            "flips_with": ", ".join(family["flips"]),
-            "operator": verdict["operator"],
-            "experts": family["size"],
-            **{key: family.get(key) for key in ("favouring", "mass", "mean_lift", "stability")},
-            **seeds,
+            "family": name,
+            "verdict": family.verdict,
+            "flips_with": ", ".join(family.flips),
+            "operator": verdict.operator,
+            "experts": family.size,
+            **_fields(family, "favouring", "mass", "mean_lift", "stability"),
+            **{f"seed {seed}": found for seed, found in family.by_seed.items() if len(family.by_seed) > 1},
         }
 
 
-def _passes(families: Mapping[str, Any]) -> Iterator[Row]:
-    for axis, passes in families.items():
-        for name, result in passes.items():
-            yield {
-                "family": axis,
-                "pass": name,
-                **{key: result[key] for key in ("metric", "operator", "on_target")},
-                **dict(zip(("low", "high"), result["on_target_ci"], strict=True)),
-                **{
-                    key: result[key]
-                    for key in ("null_band", "worst_off_target", "worst_off_axis", "point_rule", "ci_rule", "outcome")
-                },
-            }
+def _passes(families: ByFamily) -> Iterator[Row]:
+    for place, result in _each(families):
+        yield {
+            **place,
+            **_fields(result, "metric", "operator", "on_target"),
+            "low": result.on_target_ci[0],
+            "high": result.on_target_ci[1],
+            **_fields(result, "null_band", "worst_off_target", "worst_off_axis", "on_excess", "worst_off_excess"),
+            **_fields(result, "point_rule", "ci_rule", "excess_rule", "outcome"),
+        }
 
 
-def _flips(verdict: Mapping[str, Any]) -> Iterator[Row]:
-    for axis, family in verdict["families"].items():
-        for name, result in family["passes"].items():
-            others = {f"per_{unit}": result["by_unit"].get(unit) for unit in ("byte", "passage")}
-            others |= {f"threshold {label}": outcome for label, outcome in result["by_threshold"].items()}
-            holds = {
-                "point_rule": result["point_rule"],
-                "ci_rule": result["ci_rule"],
-                "corrected": result["survives_correction"],
-            }
-            holds |= {label: outcome and outcome == "modular" for label, outcome in others.items()}
-            place = {
-                "family": axis,
-                "pass": name,
-                "corpus": verdict["passes"][name][axis]["source"],
-                "metric": result["metric"],
-            }
-            yield place | (dict.fromkeys(holds) if result["outcome"] == "uninformative" else holds)
+def _members(verdict: Verdict) -> Iterator[Row]:
+    """Each group's effect on each of its axes."""
+    groups = {name: family.passes for name, family in verdict.families.items() if len(family.axes) > 1}
+    for place, result in _each(groups):
+        for axis in result.on_axes:
+            yield {**place, "axis": axis, **_effect(result.effects[axis])}
 
 
-def _nulls(verdict: Mapping[str, Any]) -> Iterator[Row]:
-    for axis, family in verdict["families"].items():
-        for name, result in family["passes"].items():
-            load = result.get("load_matched", {})
-            yield {
-                "family": axis,
-                "pass": name,
-                **{
-                    key: result.get(key)
-                    for key in ("baseline", "ablated", "baseline_perplexity", "ablated_perplexity", "null_band")
-                },
-                **dict(zip(("band_low", "band_high"), result["null_band_ci"], strict=True)),
-                "null_quantile": result["null_quantile"],
-                "p": result["null_p"],
-                **{
-                    label: load.get(key)
-                    for label, key in (("load_band", "band"), ("load_beaten", "beaten"), ("load_matched", "matched"))
-                },
-            }
+def _flips(verdict: Verdict) -> Iterator[Row]:
+    for place, result in _each({name: family.passes for name, family in verdict.families.items()}):
+        others = {f"per_{unit}": result.by_unit.get(unit) for unit in ("byte", "passage")}
+        others |= {f"threshold {label}": outcome for label, outcome in result.by_threshold.items()}
+        holds = _fields(result, "point_rule", "ci_rule", "excess_rule") | {"corrected": result.survives_correction}
+        holds |= {label: outcome and outcome in CLAIMS for label, outcome in others.items()}
+        yield {
+            **place,
+            "corpus": verdict.passes[place["pass"]][result.on_axis].source,
+            "metric": result.metric,
+            **(dict.fromkeys(holds) if result.outcome == "uninformative" else holds),
+            "deciding_axes": ", ".join(result.deciding_axes) or None,
+        }
 
 
-def _damage(verdict: Mapping[str, Any]) -> Iterator[Row]:
-    for name, axes in verdict["passes"].items():
+def _nulls(families: ByFamily) -> Iterator[Row]:
+    for place, result in _each(families):
+        row = place | _fields(result, "baseline", "ablated", "baseline_perplexity", "ablated_perplexity", "null_band")
+        row |= {"band_low": result.null_band_ci[0], "band_high": result.null_band_ci[1]}
+        row |= {"null_quantile": result.null_quantile, "p": result.null_p}
+        row |= dict.fromkeys(["load_band", "load_beaten", "load_matched"])
+        for name, null in result.further_nulls.items():
+            label = name.removesuffix("_matched")
+            row |= {f"{label}_band": null.band, f"{label}_beaten": null.beaten, f"{label}_matched": null.matched}
+        yield row
+
+
+def _damage(verdict: Verdict) -> Iterator[Row]:
+    for name, axes in verdict.passes.items():
         for axis, measured in axes.items():
-            for condition, each in measured["effects"].items():
-                bounds = dict(zip(("low", "high"), each["ci"], strict=True))
-                place = {
-                    "pass": name,
-                    "condition": condition,
-                    "axis": axis,
-                    "unit": measured["unit"],
-                    "operator": verdict["operator"],
-                }
-                yield place | {
-                    "effect": each["effect"],
-                    **bounds,
-                    "null_mean": each["null_mean"],
-                    "null_band": each["null_band"],
-                }
+            for condition, each in measured.effects.items():
+                place = {"pass": name, "condition": condition, "axis": axis}
+                failures = {} if each.from_failures is None else {"from_failures": each.from_failures}
+                yield {**place, "unit": measured.unit, "operator": verdict.operator, **_effect(each), **failures}
 
 
-def _critical(registration: Mapping[str, Any]) -> Iterator[Row]:
-    for each in registration["critical_candidates"]:
-        critical = each["expert"] in registration["critical"].get(str(each["layer"]), [])
-        effects = {"least_effect": min(each["effects"].values()), "axes_tested": len(each["effects"])}
-        yield {key: each[key] for key in ("layer", "expert", "output_ratio")} | effects | {"critical": critical}
+def _critical(registration: Registration) -> Iterator[Row]:
+    for each in registration.critical_candidates:
+        yield {
+            **_fields(each, "layer", "expert", "output_ratio"),
+            "least_effect": min(each.effects.values()),
+            "axes_tested": len(each.effects),
+            "critical": each.expert in registration.critical.get(each.layer, []),
+        }
 
 
-def _items(registration: Mapping[str, Any]) -> Iterator[Row]:
-    for name, axes in registration["items"].items():
+def _items(registration: Registration) -> Iterator[Row]:
+    for name, axes in registration.items.items():
         for axis, summary in axes.items():
-            counts = {key: summary[key] for key in ("asked", "items", "groups", "tokens", "cut")}
-            yield {"pass": name, "axis": axis, **counts, "left_out": counted(summary["left_out"])}
+            counts = _fields(summary, "asked", "items", "groups", "tokens", "cut")
+            yield {
+                "pass": name,
+                "axis": axis,
+                **counts,
+                "left_out": counted(summary.left_out),
+                "read_as": summary.read_as,
+            }
 
 
-def _failures(verdict: Mapping[str, Any]) -> Iterator[Row]:
-    for name, axes in verdict["passes"].items():
+def _failures(verdict: Verdict) -> Iterator[Row]:
+    for name, axes in verdict.passes.items():
         for axis, measured in axes.items():
-            for condition, rates in (measured["failure_rates"] or {}).items():
-                yield {"pass": name, "axis": axis, "condition": condition, **rates}
+            for condition, rates in (measured.failure_rates or {}).items():
+                yield {"pass": name, "axis": axis, "condition": condition, **dict(rates)}
 
 
-def followup_rows(name: str, result: Mapping[str, Any]) -> Iterator[Row]:
-    for step in result["steps"]:
-        for axis, each in step["effects"].items():
+def _followup(name: str, result: FollowUpResult) -> Iterator[Row]:
+    for step in result.steps:
+        for axis, each in step.effects.items():
             yield {
                 "experiment": name,
                 "exploratory": True,
-                **{key: result[key] for key in ("family", "pass", "operator")},
-                "series": step["series"],
-                "at": str(step["at"]),
+                "family": result.family,
+                "pass": result.pass_name,
+                "operator": result.operator,
+                "series": step.series,
+                "at": str(step.at),
                 "axis": axis,
-                "effect": each["effect"],
-                **dict(zip(("low", "high"), each["ci"], strict=True)),
-                "null_band": each.get("null_band"),
-                "outcome": step["outcome"] if axis == result["family"] else None,
+                **_effect(each),
+                "outcome": step.outcome if axis in result.on_axes else None,
             }
 
 
-def cell(value: Any) -> str:
+def cell(value: object) -> str:
     """One value as a reader should see it."""
     if value is None or value != value:
         return "–"

@@ -1,149 +1,176 @@
-"""Results in plain sentences."""
+"""A verdict in sentences, each of which says which experts, against which axes, and on which text."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
-from lesion.core.experts import Layout, in_words, spans
-from lesion.families.selector import Selector
+from lesion.analysis import verdicts
+from lesion.analysis.rules import CLAIMS, FAILED, OPEN
+from lesion.core.experts import in_words
+from lesion.core.text import listed, plural
+from lesion.records.run import Model
+from lesion.records.verdict import Change, FamilyResult, PassResult, Verdict
 
-Document = Mapping[str, Any]
-HEADLINES = {
-    "robust": "is a module, and stays one on another corpus or metric",
-    "modular": "is a module on the evidence so far",
-    "fragile": "looks like a module only under some choices",
-    "not_modular": "is not a module",
-    "inconclusive": "cannot be judged from this study",
-}
-METHODS = {
-    "contrast": "routing share over the highest share of any other axis",
-    "lift": "routing lift, outside the shared core",
-    "causal": "ablation effect over the highest effect on any other axis",
-    "risk_difference": "risk difference of selection frequency",
-    "reap": "mean gate weight times output norm",
-}
+MOST_AXES_NAMED = 12
+ENOUGH_DRAWS = 39
+LARGE_PART = 0.25
+"""Of an effect, to be put down to failed answers."""
 
 
-def reason(result: Document) -> str:
-    on, band, off, other = (result[key] for key in ("on_target", "null_band", "worst_off_target", "worst_off_axis"))
-    unit = "nats" if result["unit"] == "nats" else "accuracy"
-    cost = f"it costs {on:.2f} {unit}"
-    against = f"{cost}, against {off:.2f} on {other} and a null band of {band:.2f}"
-    items = result["items_to_settle"]
-    settle = "; more items are unlikely to settle it"
-    if items:
-        settle = f"; about {float(f'{items:.2g}'):,.0f} items an axis would settle it"  # it is only an extrapolation
-    return {
-        "modular": against,
-        "boundary": f"{against}, which passes the point rule but not the CI rule{settle}",
-        "within_null": f"{cost}, no more than random sets do (band {band:.2f})",
-        "entangled": f"{cost}, but also {off:.2f} on {other}",
-        "inconclusive": f"{against}, and the intervals leave it open{settle}",
-        "uninformative": f"nothing can show ({result['uninformative_because']})",
-    }[result["outcome"]]
+def _axes(names: Iterable[str]) -> str:
+    axes = list(dict.fromkeys(names))
+    if len(axes) <= MOST_AXES_NAMED:
+        return listed(axes)
+    return f"{', '.join(axes[: MOST_AXES_NAMED - 2])} and {len(axes) - MOST_AXES_NAMED + 2} other axes"
 
 
-def headline(axis: str, family: Document) -> str:
-    flips = f" It flips with the {' and the '.join(family['flips'])}." if family["flips"] else ""
-    return f"The {axis} family {HEADLINES[family['verdict']]}.{flips}"
+def _others(result: PassResult) -> list[str]:
+    return [axis for axis in result.effects if axis not in result.on_axes]
 
 
-def cautions(verdict: Document) -> Iterator[str]:
-    if verdict["too_small_to_publish"]:
-        fewest = min(axis["items"] for axes in verdict["passes"].values() for axis in axes.values())
-        yield f"Too small to publish from: an axis has only {fewest} items, and the intervals are calibrated at 80."
-    for axis, family in verdict["families"].items():
-        if family["critical_members"]:
-            yield (
-                f"The family given for {axis} holds a critical expert ({in_words(family['critical_members'])}), "
-                "which harms every axis."
-            )
-        if close := [name for name, result in family["passes"].items() if result["within_noise"]]:
-            yield f"The outcome of {axis} in {' and '.join(close)} rests on a margin within numerical noise."
-    for draw in dict.fromkeys(outlier["draw"] for outlier in verdict["outliers"]):
-        yield f"The draw {draw} is a gross outlier. It stays in the null; the report names its costliest expert."
-    for axis, passes in verdict["negative_controls"].items():
-        if alarms := [name for name, result in passes.items() if result["outcome"] == "modular"]:
-            yield f"A negative control came out modular: shuffled labels for {axis}, in {', '.join(alarms)}."
+def _where(passes: Mapping[str, PassResult]) -> str:
+    """The axes compared with, and the passes."""
+    by_axes: dict[str, list[str]] = {}
+    for name, result in passes.items():
+        by_axes.setdefault(_axes(_others(result)), []).append(name)
+    return ", and ".join(f"against {axes} in {listed(names)}" for axes, names in by_axes.items())
 
 
-def precision(model: Document) -> str:
-    return f"{model['quantization']}, computed in {model['dtype']}" if model["quantization"] else model["dtype"]
+def headline(name: str, family: FamilyResult) -> str:
+    passes = verdicts.informative(family.passes)
+    claims = {at: result for at, result in passes.items() if result.outcome in CLAIMS}
+    subject = f"the {name} family ({plural(family.size, 'expert')})"
+    if family.axes != [name] and "+".join(family.axes) != name:
+        subject = f"the {name} family ({plural(family.size, 'expert')}, for {_axes(family.axes)})"
+    if claims:
+        sentence = _claim(subject, family, passes, claims)
+    elif refuting := {at: result for at, result in passes.items() if result.outcome in FAILED}:
+        sentence = f"{subject} is not a module {_where(refuting)}. Other experts may be"
+    elif passes:
+        sentence = f"{subject} is neither shown to be a module nor refuted, {_where(passes)}"
+    else:
+        sentence = f"{subject} cannot be judged: no pass can show a difference"
+    flips = f" It flips with the {listed(family.flips)}." if family.flips else ""
+    return f"{sentence[0].upper()}{sentence[1:]}.{flips}"
 
 
-def followup_summary(result: Document) -> str:
-    family, steps = result["family"], result["steps"]
-    if result["kind"] == "dose":
-        smallest, full = result["smallest_modular"], result["full_effect_at"]
-        level = f" Its effect over random sets is 90% complete at {full}." if full else ""
+def _claim(
+    subject: str, family: FamilyResult, passes: Mapping[str, PassResult], claims: Mapping[str, PassResult]
+) -> str:
+    modular = {at: result for at, result in claims.items() if result.outcome == "modular"}
+    specific = {at: result for at, result in claims.items() if at not in modular}
+    shown = [f"{label} {_where(some)}" for label, some in (("modular", modular), ("specific", specific)) if some]
+    holds = "; and ".join(shown)
+    if against := [at for at, result in passes.items() if verdicts.speaks_against(result)]:
+        return f"the passes disagree: {subject} fails in {listed(against)}, though it is {holds}"
+    if failing := [at for at, result in passes.items() if result.outcome == "inconclusive"]:
         return (
-            f"{family} is modular from {smallest} experts a layer."
-            if smallest
-            else f"{family} is modular at no size tried."
-        ) + level
-    if result["kind"] == "scan":
-        where = ", ".join(result["acts_in"])
-        return (
-            f"{family} beats random sets in layers {where}."
-            if where
-            else f"{family} beats random sets in no single window."
+            f"the passes do not agree: {subject} fails both rules in {listed(failing)} without being refuted there, "
+            f"and is {holds}"
         )
-    if result["kind"] == "inject":
-        mass = result.get("mass", {})
-        achieved = ", ".join(
-            f"on {axis} from {each['baseline']:.0%} to {each['injected']:.0%}" for axis, each in mass.items()
+    if family.verdict == "robust":
+        return f"{subject} is a module {_where(claims)}, on separate texts and allowing for the number of families"
+    sentence = f"{subject} is {holds}"
+    if specific:
+        sentence += ". Specific means selective once the harm of random sets is taken off"
+    if not verdicts.is_replicated(claims):
+        sentence += ". That is one measurement: test it on text that shares no item with this"
+    return sentence
+
+
+def sources(verdict: Verdict, pass_name: str, result: PassResult) -> str:
+    """The text that its own axis was tested on."""
+    return f"{result.metric}, {plural(result.items, 'item')} of {verdict.passes[pass_name][result.on_axis].source}"
+
+
+def _cost(result: PassResult, axis: str) -> str:
+    each = result.effects[axis]
+    multiple = f" ({each.null_multiple:z.1f}x random)" if each.null_multiple is not None else ""
+    return f"{each.effect:z.2f} on {axis}{multiple}"
+
+
+def reason(result: PassResult) -> str:
+    if result.outcome == "uninformative":
+        return f"nothing can show ({result.uninformative_because})"
+    unit = "nats a token" if result.unit == "nats" else "accuracy"
+    least = "at least " if len(result.on_axes) > 1 else ""
+    cost = f"ablating it costs, in {unit}, {least}{_cost(result, result.on_axis)}"
+    if result.outcome == "within_null":
+        return f"{cost}, and is not over the null (band {max(result.null_band, 0):z.2f})"
+    if result.outcome == "entangled":
+        sentence = f"{cost}, but also {_cost(result, result.entangled_with[0])}"
+    else:
+        sentence = f"{cost} against a band of {result.null_band:z.2f}, and up to {_cost(result, result.worst_off_axis)}"
+    if result.outcome == "boundary":
+        sentence += ". Only the point rule holds"
+    return ". ".join([sentence, *_qualifications(result)])
+
+
+def _qualifications(result: PassResult) -> Iterator[str]:
+    if result.deciding_axes:
+        yield f"The comparison with {_axes(result.deciding_axes)} decides it: the other axes are spared"
+    if result.sturdier_axes:
+        yield f"It passes against {_axes(result.sturdier_axes)} only by frailty: random sets too do less harm there"
+    if result.outcome in CLAIMS and not result.survives_correction:
+        yield f"Allowing for the number of families, it is {result.corrected_outcome.replace('_', ' ')}"
+    failures = result.effects[result.on_axis].from_failures
+    if failures and failures > LARGE_PART * result.on_target > 0:
+        yield f"Of that effect, {failures:z.2f} is answers that were unparsed, cut off or timed out"
+    if result.outcome in OPEN:
+        yield _what_would_settle(result)
+
+
+def _what_would_settle(result: PassResult) -> str:
+    if result.no_room:
+        return f"Having no room to fall, {_axes(result.no_room)} cannot count as spared: that needs easier items"
+    if result.items_to_settle is None:
+        if len(result.null_effects) < ENOUGH_DRAWS:
+            return "More items are unlikely to settle it; more random draws may"
+        return "It lies so near a threshold that more items are unlikely to settle it"
+    needed = f"{float(f'{result.items_to_settle:.2g}'):,.0f}"  # it is only an extrapolation
+    if result.items_available is not None and result.items_available < result.items_to_settle:
+        return f"The corpus is too small to settle it: it has {result.items_available:,} items of some {needed} needed"
+    return f"About {needed} items an axis would probably settle it"
+
+
+def cautions(verdict: Verdict) -> Iterator[str]:
+    if verdict.changes is not None:
+        changes = "; ".join(map(_change, verdict.changes)) or "no verdict or outcome differs"
+        yield f"Judged by today's rules. Against what an earlier release stored: {changes}."
+    if verdict.too_small_to_publish:
+        yield "Too small to publish from: an axis has under 80 items, the size at which intervals are calibrated."
+    for name, family in verdict.families.items():
+        yield from _family_cautions(name, family)
+    if draws := list(dict.fromkeys(outlier.draw for outlier in verdict.outliers)):
+        yield (
+            f"Among the random sets: {plural(len(draws), 'gross outlier')}, kept in the null. "
+            "The report names the costliest expert of the worst."
         )
-        return f"Injecting {family} moves its share of the gate mass: {achieved}."
-    axis = next(iter(steps[0]["effects"]))
-    worst = max(steps, key=lambda step: step["effects"][axis]["effect"])
-    return (
-        f"Of the outlying draw {result['settings']['draw']}, "
-        f"{worst['at']} alone cost {worst['effects'][axis]['effect']:.2f} nats on {axis}."
-    )
+    for name, passes in verdict.negative_controls.items():
+        if alarms := [at for at, result in passes.items() if result.outcome in CLAIMS]:
+            yield f"A negative control passed: shuffled labels for {name}, in {listed(alarms)}."
+    if verdict.atlas.redone:
+        yield "The atlas was mapped again after the registration, and rounds differently. No effect rests on it."
 
 
-def _pass_in_brief(name: str, axes: Document) -> str:
-    metrics = ", ".join(dict.fromkeys(each["metric"] for each in axes.values()))
-    sizes = sorted(each["items"] for each in axes.values())
-    return f"{name} ({metrics}; {sizes[0]}{f' to {sizes[-1]}' * (sizes[0] < sizes[-1])} items an axis)"
+def _family_cautions(name: str, family: FamilyResult) -> Iterator[str]:
+    if family.picked_on is None:
+        yield f"The {name} family is exploratory, and its file does not say on what text: it may be these test items."
+    elif family.picked_on:
+        overlap = listed(f"{plural(count, 'item')} of {at}" for at, count in family.picked_on.items())
+        label = "is exploratory, and was" if family.exploratory else "was"
+        yield f"The {name} family {label} picked on text that is tested here ({overlap}), so this does not confirm it."
+    elif family.exploratory:
+        yield f"The {name} family began as an exploratory lead. No item tested here had a part in choosing it."
+    if family.critical_members:
+        members = in_words(family.critical_members)
+        yield f"The family given for {name} holds a critical expert ({members}), which harms every axis."
+    if close := [at for at, result in family.passes.items() if result.within_noise]:
+        yield f"The outcome of {name} in {listed(close)} rests on a margin within numerical noise."
 
 
-def methods(verdict: Document, registration: Document, versions: Document) -> str:
-    study, model, layout = registration["study"], registration["model"], registration["layout"]
-    chosen, controls, atlas = study["families"], study["controls"], registration["items"]["atlas"]
-    given = [axis for axis, family in verdict["families"].items() if family["given"]]
-    size = Selector(size=chosen["size"]).size_in(Layout(**layout))
-    scope = "the same in every layer" if chosen["scope"] == "tied" else "chosen in each layer"
-    window = f", in layers {spans(chosen['layers'])}" if chosen["layers"] else ""
-    operators = {
-        "mask": "made unselectable at the router, with the top k taken among the rest",
-        "zero": "routed as usual, with their output dropped",
-    }
-    passes = "; ".join(_pass_in_brief(name, axes) for name, axes in verdict["passes"].items())
-    screen = (
-        f"Experts that alone added over {controls['critical_nats']:g} nat on every axis were kept out of "
-        "chosen families and "
-        f"random sets ({in_words(registration['critical']) or 'none was found'})."
-    )
-    sentences = [
-        f"We audited {model['name']} ({model['weights'][:12]}; {precision(model)}; {len(layout['layers'])} MoE layers, "
-        f"{layout['active']} of {layout['experts']} experts active) with lesion {versions['lesion']} on "
-        f"{model['engine']} "
-        f"{versions[model['engine']]}, following Salomone, Gandhi and Asaria (2026).",
-        f"Routing was mapped on {sum(each['items'] for each in atlas.values())} texts over {len(atlas)} axes, "
-        "none used in a test.",
-        f"Each family was the {size} experts with the highest {METHODS[chosen['method']]}, {scope}{window}."
-        * (len(given) < len(verdict["families"])),
-        f"Families were given outright for {', '.join(given)}." * bool(given),
-        screen if controls["critical_screen"] else "No screen for critical experts was run.",
-        f"Families, random sets, items and rules were registered before any test (SHA-256 {registration['hash']}).",
-        f"Ablated experts were {operators[registration['operator']]}. The passes were {passes}.",
-        f"The null band is the mean plus two standard deviations of {controls['random_draws']} size-matched "
-        "random sets.",
-        f"Intervals are 95%: for NLL, a studentized paired bootstrap of {study['rules']['resamples']:,} "
-        "resamples over articles or "
-        "passages; for accuracy, Bonett-Price intervals widened for clustering.",
-        "A family is modular if the lower bound of its on-target effect exceeds the band, "
-        "and no off-target upper bound in its "
-        f"domain exceeds {study['rules']['selectivity']:.3g} of that lower bound. The seed was {study['seed']}.",
-    ]
-    return " ".join(filter(None, sentences))
+def _change(change: Change) -> str:
+    place = f"{change.family} in {change.pass_name}" if change.pass_name else change.family
+    return f"{place} was {change.before} and is now {change.after}"
+
+
+def precision(model: Model) -> str:
+    return f"{model.quantization}, computed in {model.dtype}" if model.quantization else model.dtype

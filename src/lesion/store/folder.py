@@ -1,19 +1,29 @@
 """Where each thing lives in a run folder, and who may write there."""
 
+import hashlib
 import os
-import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import filelock
-import numpy as np
 
 from lesion.core.errors import LesionError
-from lesion.core.hashing import digest
-from lesion.store.files import FORMAT_VERSION, DamagedFileError, atomic, read_document, require_version, write_document
+from lesion.families.atlas import Atlas
+from lesion.records.base import FORMAT_VERSION, Document
+from lesion.records.registration import Registration
+from lesion.records.run import RunRecord
+from lesion.store.arrays import read_arrays
+from lesion.store.documents import AnyDocument, read_document, read_record, write_record
+from lesion.store.files import atomic
 from lesion.store.scores import Scores
+
+
+def atlas_hash(atlas: Atlas) -> str:
+    total = hashlib.sha256(atlas.labels.astype("<i8").tobytes())
+    for name in sorted(atlas.measures):
+        total.update(atlas.measures[name].tobytes())
+    return total.hexdigest()
 
 
 class RunFolder:
@@ -24,6 +34,7 @@ class RunFolder:
         self.items, self.atlas, self.causal = (
             self.path / name for name in ("items.parquet", "atlas.npz", "causal.npz")
         )
+        self.redone_atlas = self.path / "atlas_redone.json"
         self.scores = Scores(self.path / "scores")
 
     def control(self, name: str) -> Scores:
@@ -39,25 +50,44 @@ class RunFolder:
         """Those that are finished."""
         return sorted(result.parent for result in self.path.glob("followups/*/result.json"))
 
+    def with_replicates(self) -> list["RunFolder"]:
+        return [self, *(self.replicate(seed) for seed in self.record().study.seeds)]
+
     def require(self, file: Path) -> Path:
         if not self.run.is_file():
             raise LesionError(f"{self.path} is not a run folder. Name the --out of a `lesion run`.")
         if not file.exists():
-            raise LesionError(f"{self.path} has no {file.name} yet. Finish it with the `lesion run` that began it.")
+            raise LesionError(f"{self.path} has no {file.name}. Finish it with the command that began it.")
         return file
 
-    def register(self, decisions: dict[str, Any]) -> None:
-        write_document(self.registration, {"hash": digest(decisions), **decisions})
+    def record(self) -> RunRecord:
+        return read_record(self.require(self.run), RunRecord)
 
-    def registered(self) -> dict[str, Any]:
-        document = read_document(self.require(self.registration))
-        if digest(
-            {key: value for key, value in document.items() if key not in ("hash", "format_version")}
-        ) != document.get("hash"):
-            raise LesionError(
-                f"{self.registration} was edited: it no longer matches its hash. Restore it, or start a new folder."
-            )
-        return document
+    def registered(self) -> Registration:
+        return read_record(self.require(self.registration), Registration)
+
+    def load_atlas(self) -> Atlas:
+        measures = read_arrays(self.require(self.atlas))
+        axes, labels = measures.pop("axes").tolist(), measures.pop("labels")
+        if self.causal.exists():
+            measures["effect"] = read_arrays(self.causal)["effect"]
+        return Atlas(axes, self.record().layout, labels, measures)
+
+    def earlier(self, result: Path) -> Path | None:
+        """Where a verdict or a follow-up's result stands as an earlier release judged it, if one did."""
+        if self._kept(result).exists():
+            return self._kept(result)
+        return result if is_outdated(result) else None
+
+    def write_result(self, path: Path, result: Document) -> None:
+        """What an earlier release judged is kept under `earlier/`."""
+        if is_outdated(path):
+            with atomic(self._kept(path)) as stream:
+                stream.write(path.read_bytes())
+        write_record(path, result)
+
+    def _kept(self, result: Path) -> Path:
+        return self.path / "earlier" / result.relative_to(self.path)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -81,16 +111,17 @@ class RunFolder:
             yield
 
 
-def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
-    with atomic(path) as stream:
-        np.savez(stream, format_version=FORMAT_VERSION, **arrays)
+def current(result: Path, kind: type[AnyDocument], compute: Callable[[], AnyDocument]) -> AnyDocument:
+    """A stored result, unless it was judged by other rules than today's or lacks what was added since."""
+    if not is_outdated(result):
+        with suppress(LesionError):
+            return read_record(result, kind)
+    return compute()
 
 
-def read_arrays(path: Path) -> dict[str, Any]:
+def is_outdated(result: Path) -> bool:
+    """Whether an earlier release wrote it. One that is absent or unreadable is not."""
     try:
-        with np.load(path, allow_pickle=False) as file:
-            arrays = dict(file)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise DamagedFileError(path, error) from error
-    require_version(path, arrays.pop("format_version", np.array(None)).item())
-    return arrays
+        return read_document(result)["format_version"] < FORMAT_VERSION
+    except LesionError:
+        return False

@@ -1,15 +1,20 @@
 """Scores: a Parquet file for each finished piece of work, with a row for each pass, condition, axis and item."""
 
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 
 from lesion.core.errors import LesionError
-from lesion.store.files import DamagedFileError, read_document, read_table, write_document, write_table
+from lesion.records.run import ScoresRecord
+from lesion.store.documents import read_record, write_record
+from lesion.store.files import REDO, DamagedFileError, EditedFileError
+from lesion.store.tables import plan_of, read_table, write_table
 
+Cell = tuple[str, str, str, str]
+"""Pass, condition, axis and item."""
 KEY = ["pass", "condition", "axis", "item"]
 SCHEMA = pa.schema(
     [
@@ -29,40 +34,51 @@ class Scores:
     path: Path
 
     @property
-    def _engine(self) -> Path:
+    def _record(self) -> Path:
         return self.path / "_engine.json"  # Parquet readers skip names that begin with an underscore
 
-    def engine(self) -> dict[str, Any] | None:
+    def record(self) -> ScoresRecord | None:
         """The path and batch size that these scores were made with."""
-        return read_document(self._engine)["setup"] if self._engine.exists() else None
+        return read_record(self._record, ScoresRecord) if self._record.exists() else None
 
-    def save_engine(self, setup: dict[str, Any]) -> None:
+    def begin(self, record: ScoresRecord) -> None:
         if self.files():
             raise LesionError(
-                f"{self._engine} is missing, so these scores cannot be continued. Delete {self.path} to redo them."
+                f"{self._record} is missing, so these scores cannot be continued. Delete {self.path} to redo them."
             )
-        write_document(self._engine, {"setup": setup})
+        write_record(self._record, record)
+
+    def set_aside(self) -> Path:
+        """Make room for new scores, and lose none of the old."""
+        places = (self.path.with_name(f"{self.path.name}.superseded-{number}") for number in count(1))
+        return self.path.rename(next(place for place in places if not place.exists()))
 
     def files(self) -> list[Path]:
         return sorted(self.path.glob("[!._]*.parquet"))
 
-    def has(self, name: str, plan: str) -> bool:
-        """Whether this piece is there, whole, and made for this plan. If not, it will be written anew."""
-        path = self.path / f"{name}.parquet"
-        try:
-            return path.exists() and read_table(path, ["score"]).schema.metadata.get(b"plan") == plan.encode()
-        except DamagedFileError:
-            return False
+    def finished(self, plan: str) -> set[Cell]:
+        """What is scored already. A file that is damaged, edited or made for another plan is put out of the way."""
+        cells: set[Cell] = set()
+        for path in self.files():
+            try:
+                table = read_table(path)
+            except (DamagedFileError, EditedFileError):
+                table = None
+            if table is not None and plan_of(table) == plan:
+                cells.update(zip(*(table[name].to_pylist() for name in KEY), strict=True))
+            else:
+                path.replace(path.with_name(f"_unusable.{path.name}"))
+        return cells
 
-    def add(self, name: str, plan: str, rows: list[dict[str, Any]]) -> None:
-        write_table(self.path / f"{name}.parquet", pa.Table.from_pylist(rows, SCHEMA), plan=plan)
+    def add(self, name: str, plan: str, rows: pa.Table) -> None:
+        write_table(self.path / f"{name}.parquet", rows, plan)
 
     def frame(self, columns: list[str] = LIGHT, plan: str | None = None, with_tokens: bool = False) -> pd.DataFrame:
         """With `with_tokens`, only the rows that kept each token's NLL."""
         tables = [SCHEMA.empty_table().select(columns)]
         for path in self.files():
             tables.append(read_table(path, columns))
-            if plan and tables[-1].schema.metadata.get(b"plan") != plan.encode():
-                raise LesionError(f"{path} was scored under another registration. Delete it and run the study again.")
+            if plan and plan_of(tables[-1]) != plan:
+                raise LesionError(f"{path} was scored under another registration. {REDO}")
         table = pa.concat_tables(tables)
         return (table.filter(table["token_nll"].is_valid()) if with_tokens else table).to_pandas()

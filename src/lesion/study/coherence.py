@@ -22,26 +22,48 @@ def check(study: "Study") -> None:
         raise LesionError("a pass cannot be called `atlas`. Rename it.")
     for name in study.corpora:
         _check_corpus(study, name, axes)
-    measured = [axis for name in study.passes for axis in study.axes_of(name)]
-    for axis in study.tested:
-        if axis not in measured:
-            raise LesionError(f"no pass measures hypothesis {axis!r}. {suggest(axis, dict.fromkeys(measured))}")
-    for name in study.passes:
-        tested = [axis for axis in study.axes_of(name) if axis in study.tested]
-        if not tested:
-            raise LesionError(
-                f"pass {name!r} measures none of the hypotheses. Remove it, or add one of its axes to them."
-            )
-        for axis in tested:
-            if len(set(study.domain_of(axis)) & set(study.axes_of(name))) < 2:
-                raise LesionError(
-                    f"pass {name!r} has nothing to compare {axis!r} with: "
-                    "selectivity needs two axes of one domain. Add one."
-                )
+    for name, members in study.groups.items():
+        _check_group(study, name, members, axes)
+    _check_hypotheses(study)
     for control in (study.controls.load_matched, study.controls.shuffled):
         for name in control if isinstance(control, list) else ():
             if name not in study.passes:
                 raise LesionError(f"[controls] names no pass {name!r}. {suggest(name, study.passes)}")
+
+
+def _check_group(study: "Study", name: str, members: list[str], axes: list[str]) -> None:
+    if name in axes:
+        raise LesionError(f"group {name!r} has the name of an axis. Rename it.")
+    for axis in members:
+        if axis not in axes:
+            raise LesionError(f"group {name!r} has axis {axis!r}, which is in no domain. {suggest(axis, axes)}")
+    domain = study.domain_of(members[0])
+    if not set(members) < set(domain):
+        raise LesionError(
+            f"group {name!r} must lie in one domain, and leave an axis of it to compare with. Change it or [domains]."
+        )
+
+
+def _check_hypotheses(study: "Study") -> None:
+    measured = {name: set(study.axes_of(name)) for name in study.passes}
+    anywhere = [axis for name in study.passes for axis in study.axes_of(name)]
+    for target, members in study.targets.items():
+        if missing := [axis for axis in members if axis not in anywhere]:
+            advice = suggest(missing[0], dict.fromkeys([*anywhere, *study.groups]))
+            raise LesionError(f"no pass measures hypothesis {missing[0]!r}. {advice}")
+        rest = set(study.domain_of(members[0])) - set(members)
+        for name, axes in measured.items():
+            if axes & set(members) and not axes & rest:
+                raise LesionError(
+                    f"pass {name!r} has nothing to compare {target!r} with: "
+                    "selectivity needs another axis of its domain. Add one."
+                )
+    tested = {axis for members in study.targets.values() for axis in members}
+    for name, axes in measured.items():
+        if not axes & tested:
+            raise LesionError(
+                f"pass {name!r} measures none of the hypotheses. Remove it, or add one of its axes to them."
+            )
 
 
 def _check_corpus(study: "Study", name: str, known: list[str]) -> None:

@@ -4,19 +4,24 @@ import json
 import os
 import re
 import tomllib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PrivateAttr, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, ValidationError
 
-from lesion.core.errors import LesionError, first_line
+from lesion.core.errors import LesionError, first_line, suggest
+from lesion.core.experts import ExpertSet
+from lesion.core.text import parse_numbers
+from lesion.families.methods import METHODS
+from lesion.families.nulls import NULLS
+from lesion.families.selector import Selector
 from lesion.study.corpus import Corpus, Pass
 from lesion.study.files import read_text
 from lesion.study.section import ATLAS, EVERY, Draws, Name, Section, Whole
 
 LARGEST_STUDY_FILE = 16 * 2**20
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-Method = Literal["contrast", "lift", "causal", "risk_difference", "reap"]
 Scope = Literal["layer", "tied"]
 
 
@@ -27,29 +32,48 @@ def _plain(given: Any) -> Any:
     )
 
 
+def _one_of(known: Collection[str]) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in known:
+            raise ValueError(f"{name!r} is not known. {suggest(name, known)}")
+        return name
+
+    return AfterValidator(check)
+
+
+def _numbers(given: Any) -> Any:
+    return parse_numbers(given) if isinstance(given, str) else given
+
+
+Numbers = Annotated[list[Whole], BeforeValidator(_numbers)]
+"""A list, or text such as "1,2,5-7"."""
+
+
 class Families(Section):
-    method: Method = "contrast"
+    method: Annotated[str, _one_of(METHODS)] = "contrast"
     scope: Scope = "layer"
     size: Annotated[int, Field(strict=True, ge=1)] | None = None
-    exclude: list[Whole] = []
-    layers: Annotated[list[Whole], Field(min_length=1)] | None = None
+    exclude: Numbers = []
+    layers: Annotated[Numbers, Field(min_length=1)] | None = None
     given: Annotated[Any, BeforeValidator(_plain)] = {}
     estimate: Literal["fast", "exact"] = "fast"
     checked_experts: Annotated[int, Field(ge=3, le=10_000)] = 24
 
 
 class Controls(Section):
-    random_draws: Draws = 10
+    random_draws: Draws | None = None
     critical_screen: bool = True
     critical_nats: Annotated[float, Field(gt=0)] = 1.0
     load_matched: bool | list[str] = True
-    load_matched_draws: Draws = 5
+    load_matched_draws: Draws = 20
+    nulls: list[Annotated[str, _one_of(NULLS)]] = []
     shuffled: bool | list[str] = False
     all_axes: bool = False
 
 
 class Rules(Section):
     selectivity: Annotated[float, Field(gt=0, le=1)] = 1 / 3
+    band: Literal["tail", "paper"] = "tail"
     resamples: Annotated[int, Field(ge=200, le=20_000)] = 2000
     floor_margin: Annotated[float, Field(ge=0, lt=1)] = 0.1
     least_changed: Annotated[float, Field(ge=0, le=1)] = 0.05
@@ -72,7 +96,8 @@ class Study(Section):
     seeds: Annotated[list[Whole], Field(max_length=100)] = []
     hypotheses: Annotated[list[Name], Field(min_length=1)] | None = None
     domains: dict[Name, list[Name]] = {}
-    atlas: Corpus
+    groups: dict[Name, Annotated[list[Name], Field(min_length=1)]] = {}
+    atlas: Corpus | None = None
     families: Families = Families()
     controls: Controls = Controls()
     rules: Rules = Rules()
@@ -93,10 +118,13 @@ class Study(Section):
         self.seeds = [seed for seed in self.seeds if seed != self.seed]
         named = [axis for corpus in self.corpora.values() for axis in corpus.axes or corpus.data if axis != EVERY]
         self.domains = self.domains or {"all": list(dict.fromkeys(named))}
-        self.hypotheses = list(
-            dict.fromkeys(self.hypotheses or [a for name in self.passes for a in self.axes_of(name)])
-        )
+        self.hypotheses = list(dict.fromkeys(self.hypotheses or self._default_hypotheses()))
         check(self)
+
+    def _default_hypotheses(self) -> list[str]:
+        if self.atlas is None and isinstance(self.families.given, dict) and self.families.given:
+            return list(self.families.given)
+        return [*(axis for name in self.passes for axis in self.axes_of(name)), *self.groups]
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "Study":
@@ -104,12 +132,7 @@ class Study(Section):
         try:
             study = cls(**tomllib.loads(text))
         except (tomllib.TOMLDecodeError, RecursionError) as error:
-            hint = (
-                " Write paths with / and not \\."
-                if "\\" in text
-                else " Use straight quotes." * bool(re.search("[“”‘’]", text))
-            )
-            raise LesionError(f"{path} is not valid TOML: {first_line(error)}.{hint}") from error
+            raise LesionError(f"{path} is not valid TOML: {first_line(error)}.{_toml_hint(text)}") from error
         except LesionError as error:
             raise LesionError(f"{path}: {error}") from error
         return study.within(Path(path).absolute().parent)
@@ -117,6 +140,10 @@ class Study(Section):
     def within(self, folder: Path) -> "Study":
         self._folder = folder
         return self
+
+    @property
+    def folder(self) -> Path:
+        return self._folder
 
     def locate(self, path: str) -> Path:
         return self._folder / os.path.expanduser(path.replace("\\", "/"))
@@ -128,11 +155,16 @@ class Study(Section):
 
     @property
     def corpora(self) -> dict[str, Corpus]:
-        return {ATLAS: self.atlas, **self.passes}
+        return {ATLAS: self.atlas, **self.passes} if self.atlas else {**self.passes}
 
     @property
     def tested(self) -> list[str]:
         return self.hypotheses or []
+
+    @property
+    def targets(self) -> dict[str, list[str]]:
+        """The axes of each hypothesis: its own, or its group's."""
+        return {name: list(dict.fromkeys(self.groups.get(name, [name]))) for name in self.tested}
 
     def axes_of(self, name: str) -> list[str]:
         corpus = self.corpora[name]
@@ -143,7 +175,25 @@ class Study(Section):
         return next(axes for axes in self.domains.values() if axis in axes)
 
     def passes_with(self, control: bool | list[str]) -> list[str]:
-        return [name for name in self.passes if control is True or (control and name in control)]
+        if isinstance(control, bool):
+            return list(self.passes) if control else []
+        return [name for name in self.passes if name in control]
+
+    @property
+    def further_nulls(self) -> dict[str, list[str]]:
+        """The passes that each runs on."""
+        asked = {"load_matched": self.controls.load_matched} | dict.fromkeys(self.controls.nulls, True)
+        return {name: self.passes_with(control) for name, control in asked.items() if control}
+
+    def selector(self, critical: ExpertSet) -> Selector:
+        asked = self.families
+        return Selector(asked.method, asked.scope, asked.size, asked.exclude, asked.layers, critical, self.operator)
+
+
+def _toml_hint(text: str) -> str:
+    if "\\" in text:
+        return " Write paths with / and not \\."
+    return " Use straight quotes." if re.search("[“”‘’]", text) else ""
 
 
 def _described(fault: Any) -> str:

@@ -2,23 +2,26 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 
-from lesion.analysis.separation import separation
-from lesion.audit.stored import layout_from, load_atlas, load_study, selector_for
+from lesion.analysis.routing import profile, summarize
+from lesion.audit.lineage import origins_of
 from lesion.core.errors import LesionError, first_line, suggest
-from lesion.core.experts import Layout, from_json
-from lesion.core.family_file import family_document, read_json
+from lesion.core.experts import Layout
+from lesion.core.family_file import read_json
 from lesion.core.text import file_name
-from lesion.families import selector as families
-from lesion.families.atlas import Atlas, describe
-from lesion.store.files import write_document
+from lesion.families.atlas import Atlas
+from lesion.families.methods import METHODS
+from lesion.families.selector import Selector, overlap
+from lesion.records.answers import FoundFamilies
+from lesion.records.family import FamilyFile, Origin
+from lesion.store.documents import write_record
 from lesion.store.folder import RunFolder
-from lesion.study.schema import Method, Scope
+from lesion.study.schema import Scope
 
 
 def published_atlas(path: Path) -> tuple[Atlas, str]:
@@ -46,49 +49,74 @@ def find_families(
     size: int | None = None,
     exclude: Sequence[int] | None = None,
     layers: Sequence[int] | None = None,
-) -> dict[str, Any]:
+    export: Path | None = None,
+) -> FoundFamilies:
     """What is left out follows the run's own study, so that with no options this gives the registered families."""
-    for value, known in ((method, get_args(Method)), (scope, get_args(Scope))):
+    for value, known in ((method, list(METHODS)), (scope, get_args(Scope))):
         if value is not None and value not in known:
             raise LesionError(f"{value!r} is not known. {suggest(value, known)}")
     if size is not None and size < 1:
         raise LesionError("A family needs a size of at least 1.")
-    folder, selector, domains, seed = RunFolder(source), families.Selector(), {}, 0
+    folder = RunFolder(source)
+    study = folder.record().study if folder.path.is_dir() else None
     registration = folder.registered() if folder.registration.is_file() else None
-    if folder.path.is_dir():
-        study, atlas = load_study(folder), load_atlas(folder)
-        selector = selector_for(study, from_json(registration["critical"]) if registration else {})
-        model, domains, seed = study.model, study.domains, study.seed
+    if study:
+        atlas, model = folder.load_atlas(), study.model
+        own = study.selector(registration.critical if registration else {})
     else:
-        atlas, model = published_atlas(folder.path)
-    asked: dict[str, Any] = {"method": method, "scope": scope, "size": size, "exclude": exclude, "layers": layers}
-    used = replace(selector, **{key: value for key, value in asked.items() if value is not None})
-    used.check(atlas.layout)
-    chosen = families.choose_families(atlas, used)
-    registered = (
-        {axis: from_json(experts) for axis, experts in registration["families"].items()} if registration else {}
+        (atlas, model), own = published_atlas(folder.path), Selector()
+    used = replace(
+        own,
+        method=method or own.method,
+        scope=scope or own.scope,
+        size=size or own.size,
+        exclude=own.exclude if exclude is None else exclude,
+        layers=own.layers if layers is None else layers,
     )
-    if used == selector:
+    used.check(atlas.layout)
+    registered = registration.families if registration else {}
+    targets = {axis: [axis] for axis in atlas.axes} | (study.targets if study else {})
+    targets |= registration.targets if registration else {}
+    chosen = used.choose(atlas, {name: axes for name, axes in targets.items() if set(axes) < set(atlas.axes)})
+    if used == own:
         chosen |= registered
-    return {
-        "families": chosen,
-        "model": model,
-        "layout": asdict(atlas.layout),
-        **vars(used),
-        "size": used.size_in(atlas.layout),
-        "screened": bool(registration and registration["study"]["controls"]["critical_screen"]),
-        "registered": [axis for axis, experts in chosen.items() if registered.get(axis) == experts],
-        "profiles": {axis: families.profile(atlas, axis, chosen[axis], used.tied) for axis in atlas.axes},
-        "overlap": families.overlap(chosen),
-        **describe(atlas),
-        "separation": separation(atlas, domains, seed),
-    }
+    found = FoundFamilies(
+        **dict(summarize(atlas, study.domains if study else {}, study.seed if study else 0)),
+        families=chosen,
+        targets={name: targets[name] for name in chosen},
+        model=model,
+        layout=atlas.layout,
+        method=used.method,
+        scope=used.scope,
+        size=used.size_in(atlas.layout),
+        exclude=list(used.exclude),
+        layers=list(used.layers) if used.layers else None,
+        critical=used.critical,
+        screened=bool(registration and registration.study.controls.critical_screen),
+        registered=[name for name, experts in chosen.items() if registered.get(name) == experts],
+        profiles={name: profile(atlas, targets[name], experts, used.tied) for name, experts in chosen.items()},
+        overlap=overlap(chosen),
+    )
+    if export is None:
+        return found
+    written = _export(found, atlas, used, folder if study else None, export)
+    return found.model_copy(update={"exported": list(map(str, written))})
 
 
-def export_families(found: dict[str, Any], folder: Path) -> list[Path]:
+def _export(found: FoundFamilies, atlas: Atlas, selector: Selector, run: RunFolder | None, out: Path) -> list[Path]:
+    origins = origins_of(run, selector, found.families) if run else {}
+    published = Origin(exploratory=True, history=[f"Chosen by {found.method} from a published atlas."])
     written = []
-    for axis, experts in found["families"].items():
-        written.append(folder / f"{file_name(axis)}.json")
-        document = family_document(axis, experts, layout_from(found["layout"]), found["model"])
-        write_document(written[-1], document | {"exploratory": axis not in found["registered"]})
+    for name, experts in found.families.items():
+        written.append(out / f"{file_name(name)}.json")
+        family = FamilyFile(
+            model=found.model,
+            axis=name,
+            axes=found.targets[name],
+            experts_per_layer=found.layout.experts,
+            experts=experts,
+            ranked=selector.ranked(atlas, found.targets[name], experts),
+            **dict(origins.get(name, published)),
+        )
+        write_record(written[-1], family)
     return written

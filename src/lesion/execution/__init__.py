@@ -1,0 +1,1 @@
+"""Getting work done: the engine, the ranks, the sweep, and its scores read back."""

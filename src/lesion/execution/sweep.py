@@ -1,0 +1,88 @@
+"""Blocks cut into pieces, and pieces scored. A piece is one batch and one file, and all that a kill can lose."""
+
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil
+
+import pyarrow as pa
+
+from lesion.core.batching import batches
+from lesion.core.hashing import digest
+from lesion.engines.protocol import Advance, Engine, Job
+from lesion.execution.comparison import Block
+from lesion.metrics.scoring import Result, graded_results, likelihood_results
+from lesion.records.run import Setup
+from lesion.store.scores import KEY, SCHEMA, Cell
+
+MOST_CONDITIONS = 32
+"""In one piece."""
+
+
+@dataclass(frozen=True)
+class Piece(Block):
+    kept: Set[Cell] = frozenset()
+    """Those of its scores that another file holds, which was cut from other batches."""
+
+    @cached_property
+    def cells(self) -> list[Cell]:
+        return [(case.pass_name, each.name, case.axis, case.item.id) for case in self.cases for each in self.conditions]
+
+    @property
+    def name(self) -> str:
+        cases = [(case.pass_name, case.axis, case.item.id) for case in self.cases]
+        return digest([cases, [condition.name for condition in self.conditions]])[:24]
+
+    @cached_property
+    def cost(self) -> int:
+        return len(self.conditions) * sum(case.length - 1 for case in self.cases)
+
+    @property
+    def generates(self) -> bool:
+        return self.cases[0].prompt is not None
+
+
+def cut(block: Block, setup: Setup) -> Iterator[Piece]:
+    """The same pieces every time, whichever of them are done, since a batch decides the rounding."""
+    step = ceil(len(block.conditions) / ceil(len(block.conditions) / MOST_CONDITIONS))
+    for generates in (False, True):
+        cases = [case for case in block.cases if (case.prompt is not None) == generates]
+        budget = max(1, setup.decode_tokens // step) if generates else setup.batch_tokens
+        for group in batches([case.length for case in cases], budget, padded=generates or not setup.packed):
+            for start in range(0, len(block.conditions), step):
+                conditions = block.conditions[start : start + step]
+                yield Piece(block.scores, [cases[index] for index in group], conditions, block.by_token, block.prune)
+
+
+def share_out(pieces: Sequence[Piece], ranks: int) -> list[list[Piece]]:
+    shares: list[list[Piece]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for piece in pieces:
+        idlest = loads.index(min(loads))
+        loads[idlest] += piece.cost
+        shares[idlest].append(piece)
+    return shares
+
+
+def score(engine: Engine, pieces: Sequence[Piece], plan: str, advance: Advance) -> None:
+    read = [piece for piece in pieces if not piece.generates]
+    jobs = [Job([span for case in piece.cases for span in case.spans], piece.conditions, piece.prune) for piece in read]
+    for piece, token_nll in zip(read, engine.score(jobs, advance), strict=True):
+        by_token = [condition.name in piece.by_token for condition in piece.conditions]
+        _write(piece, plan, likelihood_results(piece.cases, token_nll, by_token))
+    for piece in (piece for piece in pieces if piece.generates):
+        written = engine.generate([case.prompt for case in piece.cases if case.prompt], piece.conditions)
+        _write(piece, plan, graded_results(piece.cases, written))
+        advance(piece.cost)
+
+
+def _write(piece: Piece, plan: str, results: list[list[Result]]) -> None:
+    rows = []
+    for case, of_case in zip(piece.cases, results, strict=True):
+        for condition, result in zip(piece.conditions, of_case, strict=True):
+            cell = (case.pass_name, condition.name, case.axis, case.item.id)
+            if cell not in piece.kept:
+                about = {"group": case.item.group, "operator": condition.operator}
+                rows.append(dict(zip(KEY, cell, strict=True)) | about | vars(result))
+    name = digest([piece.name, sorted(piece.kept)])[:24] if piece.kept else piece.name
+    piece.scores.add(name, plan, pa.Table.from_pylist(rows, SCHEMA))

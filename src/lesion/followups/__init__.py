@@ -1,0 +1,1 @@
+"""Experiments on a finished run. None of them is registered."""
