@@ -14,7 +14,6 @@ from workload import write_study
 
 import lesion
 from lesion.audit.conclusion import conclude
-from lesion.audit.registration import register
 from lesion.engines.protocol import Options
 from lesion.store.folder import RunFolder
 from lesion.tools.dry_run import estimate
@@ -31,9 +30,7 @@ def measure(folder, scale):
     calls = {
         "run --dry-run": lambda: estimate(study, Options()),
         "run --until atlas": lambda: lesion.run(study, out, until="atlas", progress=False),
-        "registration": lambda: register(
-            study, RunFolder(out), {}, {"critical": {}, "critical_candidates": [], "causal": None}
-        ),
+        "run --until register": lambda: lesion.run(study, out, until="register", progress=False),
         "run": lambda: lesion.run(study, out, progress=False),
         "run again": lambda: lesion.run(study, out, progress=False),
         "statistics": lambda: conclude(RunFolder(out)),

@@ -13,9 +13,9 @@ from shapes import random_items, random_model
 from workload import write_study
 
 import lesion
-from lesion.audit.stored import load_cases
 from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.hf import opening
+from lesion.items.stored import load_cases
 from lesion.store.folder import RunFolder
 
 

@@ -11,7 +11,8 @@ from typer.testing import CliRunner
 
 import lesion
 from lesion.cli import app
-from lesion.items.sampling import draw_samples, read_pools
+from lesion.items.pools import read_pools
+from lesion.items.sampling import draw_samples
 from lesion.study.presets import PRESETS
 
 
@@ -95,7 +96,8 @@ def test_any_flores_language_can_be_named(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
-def test_the_papers_study_is_planned_for_command_a_plus(shared, tmp_path):
+def test_the_papers_study_is_planned_for_command_a_plus(shared, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     sizes = {
         "num_hidden_layers": 32,
         "hidden_size": 4096,

@@ -16,7 +16,7 @@ from lesion.engines.choice import Needs
 from lesion.execution.executor import Executor
 from lesion.execution.lazy_engine import identify
 from lesion.families.methods import METHODS
-from lesion.items.roles import marks
+from lesion.items.roles import mark
 from lesion.items.sampling import draw_samples
 from lesion.items.stored import Cases, load_cases, save_cases
 from lesion.metrics.cases import Case
@@ -24,12 +24,15 @@ from lesion.records.run import RunInputs, RunRecord, Summaries
 from lesion.store.differences import changed_inputs
 from lesion.store.documents import write_record
 from lesion.store.folder import RunFolder
+from lesion.study.formats import Item
 from lesion.study.schema import Study
 from lesion.study.section import ATLAS
 
 SURVEY_ITEMS, SURVEY_TOKENS = 16, 256
 """For a study with no atlas."""
 USUAL_CONDITIONS = 12
+COMPARED_CHARACTERS = 2**15
+"""A longer text may have been cut when it was read."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Drawn:
     folder: RunFolder
     cases: Cases
     summaries: Summaries
+    failing_references: dict[tuple[str, str], list[str]]
 
 
 def open_checkpoint(study: Study) -> Checkpoint:
@@ -66,7 +70,7 @@ def begin(executor: Executor, request: Request) -> None:
             origins=given.origins | dict(request.origins),
         )
         _claim(drawn, inputs, checkpoint, file_hashes)
-    _note_items(seeds[0].summaries, executor.progress)
+    _note_items(seeds[0], executor.progress)
 
 
 def _same_place(study: Study, folder: RunFolder) -> Checkpoint:
@@ -103,12 +107,14 @@ def _draw(request: Request, study: Study, folder: RunFolder, checkpoint: Checkpo
         raise LesionError(
             f"The tokenizer of {study.model} gives id {highest}, which the model lacks. Use its own tokenizer."
         )
-    return Drawn(study, folder, cases, summaries)
+    return Drawn(study, folder, cases, summaries, {key: each.failing_references for key, each in samples.items()})
 
 
 def _still_held(kept: list[Case] | None, request: Request, key: tuple[str, str]) -> bool:
-    held = {mark for item in request.pools[key].items for mark in marks(item)}
-    return kept is not None and all(marks(case.item) & held for case in kept)
+    def text(item: Item) -> str:
+        return mark((item.question + item.solution)[:COMPARED_CHARACTERS])
+
+    return kept is not None and {text(case.item) for case in kept} <= set(map(text, request.pools[key].items))
 
 
 def _survey_text(tests: Cases) -> Cases:
@@ -161,8 +167,11 @@ def _claim(drawn: Drawn, inputs: RunInputs, checkpoint: Checkpoint, file_hashes:
         save_cases(folder, (case for each in drawn.cases.values() for case in each))
 
 
-def _note_items(summaries: Summaries, progress: Progress) -> None:
-    for name, axes in summaries.items():
+def _note_items(drawn: Drawn, progress: Progress) -> None:
+    for (name, axis), ids in drawn.failing_references.items():
+        if ids:
+            progress.note(f"{name}, {axis}: the reference answers of items {', '.join(ids)} are not graded right")
+    for name, axes in drawn.summaries.items():
         readings: dict[str, list[str]] = {}
         for axis, summary in axes.items():
             readings.setdefault(summary.read_as, []).append(axis)

@@ -46,6 +46,7 @@ def init(
     """Write a commented study file."""
     import tomllib
 
+    from lesion.items.pools import cannot_run
     from lesion.records.answers import WrittenStudy
     from lesion.report.terminal import show_init
     from lesion.store.files import write_text
@@ -72,7 +73,7 @@ def init(
         lacking = f" There is no data for {', '.join(sources.missing)}." if sources.missing else ""
         raise LesionError(f"These choices give no usable study: {error}{lacking}") from error
     write_text(out, text)
-    written = WrittenStudy(study=str(out), passes=list(study.passes), missing=sources.missing, notes=[])
+    written = WrittenStudy(study=str(out), passes=list(study.passes), missing=sources.missing, notes=cannot_run(study))
     answer(written, as_json, show_init)
 
 

@@ -53,7 +53,7 @@ def confirmation(
     seen = seen_in(parent, tests=True).union(origin.seen or ())
     study = _study(parent, family, targets[family], experts, study_file, remote_code)
     lead = Origin(exploratory=True, history=history, seen=sorted(seen))
-    return replace(read_sources(study, out), origins={family: lead}, avoid=seen)
+    return replace(read_sources(study, out, parent), origins={family: lead}, avoid=seen)
 
 
 def _resized(

@@ -26,11 +26,13 @@ from lesion.families import screen
 from lesion.families.atlas import Atlas
 from lesion.families.methods import METHODS
 from lesion.followups import trace
+from lesion.items.pools import cannot_run, read_pools, wanted_items
 from lesion.items.preview import preview
-from lesion.items.sampling import Sample, draw_samples, read_pools, wanted_items
+from lesion.items.sampling import Sample, draw_samples
 from lesion.metrics.cases import Recipe
 from lesion.metrics.registry import unit_of
 from lesion.records.answers import Estimate, Work
+from lesion.study.hub import check_names
 from lesion.study.schema import Study
 from lesion.study.section import ATLAS
 
@@ -55,7 +57,8 @@ Sizes = Mapping[tuple[str, str], Items]
 
 def estimate(study: Study, options: Options) -> Estimate:
     """Local files are read and tokenized. For Hub data sets, and without a tokenizer, the sizes are upper bounds."""
-    pools = read_pools(study, include=lambda source: source.path is not None)
+    pools = read_pools(study, include=lambda source: source.path is not None, to_run=False)
+    unchecked = check_names(study)
     checkpoint, samples = open_checkpoint(study), {}
     layout, sizing = checkpoint.routers.layout, size_up(study.engine, checkpoint, options)
     if study.engine != "vllm" and checkpoint.stored_bytes() is not None:
@@ -90,7 +93,7 @@ def estimate(study: Study, options: Options) -> Estimate:
         tokens_per_second=rate if timed else None,
         seconds=(passes + (DECODING_COST - 1) * generated) / rate if timed else None,
         generates=generated > 0,
-        notes=list(_notes(sizing, generated > 0)),
+        notes=[*_notes(sizing, generated > 0), *cannot_run(study), *unchecked],
         examples=list(_examples(checkpoint, samples)),
     )
 
