@@ -1,0 +1,1 @@
+"""Find families by searching atlas text. Start at `discover.py`."""

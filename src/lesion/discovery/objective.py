@@ -1,0 +1,31 @@
+"""What makes one family better than another:
+
+    log(on) - OFF_WEIGHT x off / (selectivity x on) - SIZE_WEIGHT x log(size)
+
+`on` is a soft minimum over the target's axes and `off` a soft maximum over the rest. So a member must add about
+SIZE_WEIGHT times what the mean member adds, and more if it does harm elsewhere.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lesion.core.requests import Floats, Ints
+
+OFF_WEIGHT, SIZE_WEIGHT = 1.5, 0.35
+SHARPNESS = 4
+SMALL_EFFECT, SMALL_SIZE = 0.05, 2
+"""Added to the effect and the size, so that the score stays finite."""
+
+
+@dataclass(frozen=True)
+class Objective:
+    on_axes: int
+    selectivity: float
+
+    def __call__(self, effects: Floats, size: int | Ints) -> Floats:
+        """`effects` is [..., axis], with the target's axes first. Higher is better."""
+        harm = effects.clip(min=0)
+        on = np.mean((harm[..., : self.on_axes] + SMALL_EFFECT) ** -SHARPNESS, -1) ** (-1 / SHARPNESS)
+        off = np.sum(harm[..., self.on_axes :] ** SHARPNESS, -1) ** (1 / SHARPNESS)
+        return np.log(on) - OFF_WEIGHT * off / (self.selectivity * on) - SIZE_WEIGHT * np.log(size + SMALL_SIZE)
