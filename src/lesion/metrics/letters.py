@@ -26,8 +26,7 @@ GAP = r"""[\s(\["'“‘«「【_>•]"""
 CLOSE = r"""[)\]"'”’»」】_]*"""
 TO_NAME = rf"(?:{GAP}|[,:]|{w.FILLER}|{w.OPTION})*+\Z"
 """What may stand between a cue and the name itself."""
-WORD_FOLLOWS = rf"{CLOSE} +(?!{w.BECAUSE})(?-i:[a-zà-ɏа-я])"
-JOINED = rf"{CLOSE} ?(?:,|,? ?{w.OR}) ?(?:{w.OPTION} )?\(?\Z"
+JOINED = rf"{CLOSE} ?(?:,|,? ?{w.OR}|(?<=\A )) ?(?:{w.OPTION} )?\(?\Z"
 ASIDE = rf"{CLOSE}(?: *\([^()\n]*\))?"
 
 
@@ -63,9 +62,17 @@ class Mention:
 
     @property
     def opens_line(self) -> bool:
-        return _has(rf"{'' if self.opens_reply else chr(10)}(?:{GAP}|-|{w.OPTION}|{w.ANSWER})*+\Z", self.before) and (
-            not self.opens_reply or _begins(rf"(?:{GAP}|-|{w.OPTION}|{w.ANSWER})*+\Z", self.before.rpartition("\n")[2])
-        )
+        _, newline, start = self.before.rpartition("\n")
+        return bool(newline or self.opens_reply) and _begins(rf"(?:{GAP}|-|{w.OPTION}|{w.ANSWER})*+\Z", start)
+
+    @property
+    def ends_line(self) -> bool:
+        return _begins(rf"{ASIDE}[.。]? *(?:\n|\Z)", self.after)
+
+    @property
+    def runs_on(self) -> bool:
+        """A sentence about it follows, as in "B ignores friction"."""
+        return _begins(rf"{CLOSE} +(?!{w.BECAUSE})(?-i:[a-zà-ɏа-я])", self.after)
 
 
 def chosen_letter(item: Item, reply: str) -> str | None:
@@ -120,7 +127,9 @@ def _letters(text: str) -> Iterator[tuple[re.Match[str], str]]:
     """Lone letters that are not words, as in "A cat", "I think" and "a lot"."""
     for found in LETTER.finditer(text):
         letter, before, after = found[0], text[max(0, found.start() - 8) : found.start()], text[found.end() :][:40]
-        if letter not in ascii_uppercase:
+        if _begins(r" ?[=^<>]", after) or (not before and _begins("A: (?:Let|The|We|[B-Z]\\b)", letter + after)):
+            is_name = False  # a formula, or the label that answers "Q:"
+        elif letter not in ascii_uppercase:
             is_name = _begins(r"[)\]]|\.?\s*\Z|[.\n]", after) and not _has(r"[\w)]\(\Z", before)
         elif letter == "I" or (letter in "AEO" and _has(r"(?:\A|[.:!?\n])\W*\Z", before)):
             is_name = not _begins(rf" (?!{w.IS}|{w.BECAUSE}|or\b|and\b)(?-i:[a-zà-ɏ0-9])", after)
@@ -156,7 +165,7 @@ def _is_refused(mention: Mention, item: Item) -> bool:
     sentence = mention.sentence
     if _has(rf"{w.NOT}(?: {w.IS}| {w.CHOOSE})?{TO_NAME}", sentence):
         return True
-    if _has(rf"{w.ANOTHER} (?:\w+ ){{0,2}}(?:{w.ANSWER}|{w.OPTION})|{w.WRONG} {w.ANSWER}", sentence):
+    if _has(rf"{w.ANOTHER} (?:(?!but |the )\w+ ){{0,2}}(?:{w.ANSWER}|{w.OPTION})|{w.WRONG} {w.ANSWER}", sentence):
         return not _has(rf"{w.RIGHT} {w.ANSWER}", sentence)
     if _is_announced(mention) and not _begins(rf"{CLOSE}\w?(?:ではな|ではありま| ?아[니닙]| नहीं|\?)", mention.after):
         return False
@@ -177,57 +186,51 @@ def _is_listed(mentions: list[Mention], index: int) -> bool:
 
 
 def _is_hedged(mentions: list[Mention], index: int) -> bool:
-    """As in "A or B"."""
-    return any(
-        first.letter != second.letter
-        and _begins(JOINED, second.before)
-        and (
-            second is mentions[index]
-            or not _begins(rf"{WORD_FOLLOWS}", second.after)
-            or _begins(f" {w.OR}", second.after)
-        )
-        for first, second in pairwise(mentions[max(0, index - 1) : index + 2])
-    )
+    """As in "A or B", but not in "It is B, and A fails"."""
+    for first, second in pairwise(mentions[max(0, index - 1) : index + 2]):
+        new_clause = first is mentions[index] and second.runs_on and "," in second.before
+        if first.letter != second.letter and _begins(JOINED, second.before) and not new_clause:
+            return True
+    return False
+
+
+def _is_approved(mention: Mention) -> bool:
+    verdict = rf"{w.RIGHT}(?! (?:that|about|in|only|but))|{w.ANSWER}"
+    return _begins(rf"{ASIDE} ?(?:{w.IS}|\() ?(?:{w.FILLER} |my |only )*(?:{verdict})", mention.after)
 
 
 def _weight(mention: Mention, listed: bool) -> Weight:
-    sentence, after = mention.sentence, mention.after
-    runs_on = _begins(WORD_FOLLOWS, after)
-    approved = _begins(
-        rf"{ASIDE} ?(?:{w.IS}|\() ?(?:{w.FILLER} |my |only )*(?:{w.RIGHT}(?! (?:that|about|in|only|but))|{w.ANSWER})",
-        after,
-    )
-    if approved or (not listed and _is_announced(mention)):
-        unsure = _has(r"\b(?:if|unless)\b", sentence + SENTENCE_END.split(after)[0]) and _has(
-            w.IF, sentence + after[:12]
-        )
-        return Weight.IN_PASSING if unsure or (mention.by_text and runs_on and not approved) else Weight.STATED
-    if listed or (mention.by_text and runs_on):
+    if _is_approved(mention) or (not listed and _is_announced(mention)):
+        if _has(r"\b(?:if|unless)\b", mention.sentence + SENTENCE_END.split(mention.after)[0]):
+            return Weight.IN_PASSING
+        return Weight.CONCLUDED if mention.by_text else Weight.STATED
+    if listed or _has(rf"(?:\A\W*|let.s |let (?:me|us) |first,? ){w.EXAMINE}[^,]*\Z", mention.sentence):
         return Weight.NONE
-    ends_line = _begins(rf"{ASIDE}[.。]? *(?:\n|\Z)", after)
-    if (
-        not runs_on
-        and not mention.by_text
-        and _has(rf"{w.CORRECTION}[ ,:]*(?:it |that )?(?:{w.IS}|should be)?{TO_NAME}", sentence)
-    ):
-        return Weight.STATED
-    if not mention.by_text and _has(rf"{w.CHOOSE}{TO_NAME}", sentence):
+    return _weight_of_text(mention) if mention.by_text else _weight_of_letter(mention)
+
+
+def _weight_of_text(mention: Mention) -> Weight:
+    """Reasoning repeats the options' words freely, so they count only where they end a line."""
+    if not mention.ends_line:
+        return Weight.NONE
+    if mention.opens_line:
+        return Weight.ALONE if mention.opens_reply and "\n" not in mention.before else Weight.IN_PASSING
+    return Weight.IN_PASSING if _has(rf"(?:{w.IS}|{w.THEREFORE}){TO_NAME}", mention.sentence) else Weight.NONE
+
+
+def _weight_of_letter(mention: Mention) -> Weight:
+    sentence, first = mention.sentence, mention.opens_reply and mention.opens_line and "\n" not in mention.before
+    if _has(rf"{w.CHOOSE}{TO_NAME}", sentence):
         return Weight.IN_PASSING if _has(r"\b(?:if|some|many|you|one)\b", sentence) else Weight.STATED
-    if mention.opens_line and not runs_on:
-        if ends_line or (mention.opens_reply and "\n" not in mention.before and not mention.by_text):
-            return Weight.ALONE
-        return Weight.NONE if mention.by_text else Weight.IN_PASSING
-    if mention.opens_reply and mention.repeats_text and not mention.before.strip("( "):
-        return Weight.IN_PASSING
-    if mention.by_text:
-        return Weight.IN_PASSING if ends_line and _has(rf"(?:{w.IS}|{w.THEREFORE}){TO_NAME}", sentence) else Weight.NONE
-    if _begins(rf"{ASIDE} (?:{w.RIGHT}|correctly|matches|fits|it is|seems {w.RIGHT})", after):
+    if _begins(rf"{ASIDE} (?:{w.RIGHT}|correctly|matches|fits|it is|seems {w.RIGHT}|makes the most)", mention.after):
         return Weight.CONCLUDED
-    if not runs_on and _has(rf"(?:{w.IS}|{w.THEREFORE}|{w.OPTION}|{w.ANSWER}){TO_NAME}", sentence):
+    if mention.runs_on:
+        return Weight.IN_PASSING if first and mention.repeats_text else Weight.NONE
+    if _has(rf"{w.CORRECTION}[ ,:]*(?:it |that )?(?:{w.IS}|should be)?{TO_NAME}", sentence):
+        return Weight.STATED
+    if mention.opens_line:
+        return Weight.ALONE if first or mention.ends_line else Weight.IN_PASSING
+    if _has(rf"(?:{w.IS}|{w.THEREFORE}|{w.SUPPOSE}|{w.OPTION}|{w.ANSWER}){TO_NAME}", sentence):
         return Weight.CONCLUDED
-    labelled = _has(r"[(\[]\Z", mention.before) or _begins(r"\)", after)
-    return (
-        Weight.IN_PASSING
-        if not runs_on and (labelled or not sentence.strip() or _has(w.ANSWER, sentence))
-        else Weight.NONE
-    )
+    labelled = mention.repeats_text or _begins(r"[)\]]", mention.after)
+    return Weight.IN_PASSING if labelled or not sentence.strip() or _has(w.ANSWER, sentence) else Weight.NONE

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from lesion.study.formats import Item
 
 FENCE = re.compile(
-    r"(?P<fence>`{3,}|~{3,})(?:[ \t]*(?P<language>[\w+#-]*)[^\n`]*\n)(?P<code>.*?)"
+    r"(?<![`~])(?P<fence>`{3,}+|~{3,}+)[ \t]*+(?P<language>[\w+#-]*+)[^\n`]*\n(?P<code>.*?)"
     r"(?:(?P<closed>^[ \t>]*(?P=fence)[`~]*|(?<=[^\s\"'])(?P=fence)(?!\S)|(?P=fence)[ \t]*$)|\Z)",
     re.DOTALL | re.MULTILINE,
 )

@@ -80,7 +80,7 @@ def attempt(program: str, seconds: float = SECONDS) -> Outcome:
     proof = secrets.token_hex(16)
     given = f"{proof} {_spare_user()} {_most_processes()}\n{program}".encode(errors="replace")
     said = _start(given, seconds, sized=True)
-    if said is not None and not said.startswith("started") and "--size" in said:  # bubblewrap before 0.7
+    if said is not None and not said.startswith("started") and "--size" in said:  # as Ubuntu 22.04's 0.6.1
         said = _start(given, seconds, sized=False)
     if said is None:
         return Outcome("timed_out")

@@ -18,7 +18,7 @@ OPTION = _words(
     "选项 選項 選択肢 선택지 옵션 خيار विकल्प",
 )
 RIGHT = _words(
-    "correct right best true accurate appropriate correct[aoe] corret+[ao] richtige? korrekte? bonne "
+    "correct right best true accurate appropriate plausible most~likely yes correct[aoe] corret+[ao] richtige? korrekte? bonne "
     "правильн[а-я]+ верн[а-я]+",
     "正确 正確 正しい 맞 صحيح सही",
 )
@@ -33,6 +33,8 @@ THEREFORE = _words(
     "so therefore thus hence consequently finally leaves leaving por~lo~tanto donc daher also portanto quindi итак",
     "因此 所以 故 したがって よって 따라서",
 )
+SUPPOSE = _words("think believe guess gives yields")
+EXAMINE = _words("consider check look examine evaluate analy[sz]e start begin try")
 FILLER = _words(
     "the la el le die der das il therefore thus then hence clearly obviously definitely likely probably most indeed "
     "actually still simply just also donc daher (?-i:[ao])"
@@ -48,6 +50,5 @@ WRONG = _words(
 )
 ANOTHER = _words("other another next second closest tempting common previous earlier initial(?:ly)? distractor")
 CORRECTION = _words("wait actually no sorry instead rather but correction sino sondern mais", "而是")
-IF = _words("if unless would could might")
 BECAUSE = _words("because since as porque weil car parce perché pois потому")
 OR = _words("or and o ou oder und y et или и", "或 和 / &")
