@@ -74,6 +74,25 @@ def test_moving_describing_or_calling_it_does_not():
     assert code_hash(grade) == code_hash(graded_by(SOURCE))
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import own_helpers\ngrade = lambda item, output: own_helpers.least() < 1",
+        "from own_helpers import least\ngrade = lambda item, output: least() < 1",
+        "def grade(item, output):\n    from own_helpers import least\n    return least() < 1",
+        "import own_helpers, pandas\nT = pandas.DataFrame([own_helpers.least()])\ngrade = lambda item, output: T[0][0]",
+    ],
+)
+def test_helpers_in_another_file_and_tables_count(source, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    hashes = []
+    for least in (1, 22, 1):
+        (tmp_path / "own_helpers.py").write_text(f"def least(): return {least}")
+        hashes.append(code_hash(graded_by(source)))
+        sys.modules.pop("own_helpers", None)
+    assert hashes[0] == hashes[2] != hashes[1]
+
+
 def test_every_process_agrees():
     script = f"{SOURCE}\nfrom lesion.metrics.code_hash import code_hash\nprint(code_hash(grade))"
     for seed in "12":

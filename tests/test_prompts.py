@@ -194,3 +194,16 @@ def test_logits_that_are_not_finite_stop_generation(step):
 
     with model.lm_head.register_forward_hook(spoil), pytest.raises(RunError, match="not finite"):
         engine.generate([Prompt((5, 6, 7), 6)], [BASELINE])
+
+
+def test_a_stop_string_inside_the_thinking_does_not_end_generation():
+    model, tokenizer = tiny("granitemoe"), byte_tokenizer()
+    engine = TransformersEngine(model, [[5, 6, 7]], 0, tokenizer)
+    script = iter(tokenizer("<think>A. Or not.</think>B. And so on and so on").input_ids)
+
+    def dictate(_, __, logits):
+        logits[..., next(script)] = 1e4
+
+    with model.lm_head.register_forward_hook(dictate):
+        completion = engine.generate([Prompt((5, 6, 7), 45, (".",))], [BASELINE])[0][0]
+    assert (completion.answer, completion.cut_off) == ("B", False) and len(list(script)) > 10

@@ -10,12 +10,12 @@ from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
 from enum import Enum
 from functools import partial
+from importlib.util import find_spec
 from inspect import isfunction
 from pathlib import Path, PurePath
+from string import Template
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
-
-import numpy as np
 
 INSTALLED = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")]
 OF_A_CLASS = {"__module__", "__qualname__", "__doc__", "__dict__", "__weakref__", "__firstlineno__", "_abc_impl"}
@@ -25,17 +25,18 @@ OF_A_CLASS = {"__module__", "__qualname__", "__doc__", "__dict__", "__weakref__"
 def code_hash(*functions: Any) -> str:
     """Covers their code, defaults and closures, and the globals and helpers that they use, as these are now.
 
-    Installed packages count by name only.
+    Installed packages count by name only, but for the one that defines the functions.
     """
-    return hashlib.sha256(_Describer().describe(functions).encode(errors="backslashreplace")).hexdigest()[:16]
+    own = {_package(getattr(getattr(each, "func", each), "__module__", None)) for each in functions}
+    return _Describer(own).describe(functions)[:16]
 
 
-def _is_installed(module: str | None) -> bool:
-    name = module or ""
-    if name.partition(".")[0] in {*sys.stdlib_module_names, "lesion"}:
-        return True
-    file = getattr(sys.modules.get(name), "__file__", None)
-    return name != "__main__" and bool(file) and any(Path(str(file)).resolve().is_relative_to(at) for at in INSTALLED)
+def _package(module: str | None) -> str:
+    return (module or "").partition(".")[0]
+
+
+def _is_installed(file: Path) -> bool:
+    return any(file.is_relative_to(folder) for folder in INSTALLED)
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -66,8 +67,17 @@ def _place(step: dis.Instruction) -> tuple[int | None, int] | None:
 
 
 class _Describer:
-    def __init__(self) -> None:
+    def __init__(self, own_packages: set[str]) -> None:
+        self.own_packages = own_packages | {"__main__"}
         self.open: list[int] = []
+
+    def _is_library(self, module: str | None) -> bool:
+        if _package(module) in {*sys.stdlib_module_names, "lesion"}:
+            return True
+        file = getattr(sys.modules.get(module or ""), "__file__", None)
+        if not file or _package(module) in self.own_packages:
+            return False
+        return _is_installed(Path(file).resolve())
 
     def describe(self, value: Any) -> str:
         if value is None or type(value) in (bool, int, float, complex, str, bytes, range):
@@ -105,7 +115,7 @@ class _Describer:
         if isinstance(value, ModuleType):
             return value.__name__
         if isinstance(value, type):
-            if _is_installed(value.__module__):
+            if self._is_library(value.__module__):
                 return value.__module__, value.__qualname__
             members = {name: each for name, each in vars(value).items() if name not in OF_A_CLASS}
             return self._all(value.__bases__, members)
@@ -114,13 +124,17 @@ class _Describer:
     def _object(self, value: Any) -> Any:
         if isinstance(value, re.Pattern):
             return value.pattern, value.flags
-        if isinstance(value, np.ndarray | np.generic):
-            return self._all(value.tolist())
+        if isinstance(value, Template):
+            return value.template
+        if _package(type(value).__module__) in ("numpy", "pandas", "torch"):
+            for export in ("to_dict", "tolist"):
+                if hasattr(value, export):
+                    return self._all(getattr(value, export)())
         if isinstance(value, Enum):
             return value.name, self.describe(value.value)
         if isinstance(value, PurePath) or type(value).__module__ in ("decimal", "fractions", "datetime"):
             return repr(value)
-        if not _is_installed(type(value).__module__):
+        if not self._is_library(type(value).__module__):
             slots = {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
             return self._all(type(value), getattr(value, "__dict__", None), slots)
         if type(value).__name__ in ("SimpleNamespace", "Namespace"):
@@ -138,20 +152,33 @@ class _Describer:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # not assigned yet
                 cells[name] = cell.cell_contents
-        if _is_installed(function.__globals__.get("__name__")):  # as a decorator, it may wrap the user's
+        if self._is_library(function.__globals__.get("__name__")):  # as a decorator, it may wrap the user's
             return function.__qualname__, self._all(*filter(isfunction, cells.values()))
         steps = [step for each in _codes(code) for step in dis.get_instructions(each)]
         names = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
         used = {name: function.__globals__[name] for name in names if name in function.__globals__} | cells
+        for step in steps:
+            if step.opname == "IMPORT_NAME" and (source := self._own_source(step.argval)):
+                used[f"import {step.argval}"] = source
         attributes = {name for each in _codes(code) for name in each.co_names}
         for name, module in list(used.items()):
-            if isinstance(module, ModuleType) and not _is_installed(module.__name__):
+            if isinstance(module, ModuleType) and not self._is_library(module.__name__):
                 used |= {f"{name}.{each}": vars(module)[each] for each in attributes if each in vars(module)}
         parameters = code.co_varnames[: code.co_argcount]
         used |= dict(zip(reversed(parameters), reversed(function.__defaults__ or ()), strict=False))
         used |= function.__kwdefaults__ or {}
         state = _written(steps)
         return self._code(code), self.describe({name: each for name, each in used.items() if name not in state})
+
+    def _own_source(self, module: str) -> bytes | None:
+        """A module that a function imports as it runs may not be loaded yet, so its file stands for it."""
+        with suppress(ImportError, ValueError, OSError):
+            spec = find_spec(module)
+            if spec and spec.has_location and spec.origin:
+                file = Path(spec.origin).resolve()
+                if _package(module) in self.own_packages or not _is_installed(file):
+                    return file.read_bytes()
+        return None
 
     def _code(self, code: CodeType) -> Any:
         """Its steps, with their constants in place: line numbers and docstrings fall away."""

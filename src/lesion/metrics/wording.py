@@ -18,8 +18,8 @@ OPTION = _words(
     "选项 選項 選択肢 선택지 옵션 خيار विकल्प",
 )
 RIGHT = _words(
-    "correct right best true accurate appropriate plausible most~likely yes correct[aoe] corret+[ao] richtige? korrekte? bonne "
-    "правильн[а-я]+ верн[а-я]+",
+    "correct right best true accurate appropriate plausible most~likely yes "
+    "correct[aoe] corret+[ao] richtige? korrekte? bonne правильн[а-я]+ верн[а-я]+",
     "正确 正確 正しい 맞 صحيح सही",
 )
 IS = _words(
