@@ -26,6 +26,7 @@ def smaller_config(checkpoint: Checkpoint, experts: int, without_drafts: bool) -
         path = transformers.utils.cached_file(checkpoint.name, "config.json", revision=checkpoint.commit)
     with open(path, "rb") as stream:
         stored: dict[str, Any] = json.load(stream)
+    stored.pop("transformers_weights", None)  # the new weights have the usual names
     _set(stored, checkpoint.config, EXPERT_COUNTS, experts, checkpoint.routers.layout.experts)
     if without_drafts:
         _set(stored, checkpoint.config, DRAFT_COUNTS, 0)
