@@ -94,7 +94,7 @@ def test_a_vision_tower_stays_although_lesion_never_loads_it(fused, tmp_path):
 
 
 def test_a_streamed_model_is_written_in_shards_and_proved(tmp_path, monkeypatch):
-    model = tiny("granitemoe").to(torch.bfloat16)
+    model = tiny("granitemoe", num_hidden_layers=6).to(torch.bfloat16)
     model.generation_config.update(do_sample=True, temperature=0.3)
     checkpoint = saved(model, tmp_path / "source", max_shard_size="40KB")
     (tmp_path / "source" / "README.md").write_text("---\nlicense: apache-2.0\n---\nTwelve experts.")
@@ -102,7 +102,6 @@ def test_a_streamed_model_is_written_in_shards_and_proved(tmp_path, monkeypatch)
     (tmp_path / "source" / "chat_template.jinja").write_text("{{ messages }}")
     before = {file.name: file.read_bytes() for file in (tmp_path / "source").iterdir()}
     monkeypatch.setattr(writing, "SHARD_BYTES", 30_000)
-    monkeypatch.setattr("lesion.engines.choice.place", streaming(lesion.engines.choice.place))
     monkeypatch.setattr(Checkpoint, "load", None)
     out = tmp_path / "deep" / "out"
     pruned = prune(checkpoint, even(checkpoint), out, Settings())
@@ -118,10 +117,6 @@ def test_a_streamed_model_is_written_in_shards_and_proved(tmp_path, monkeypatch)
     assert "license: apache-2.0" in card and "| 0 | 0, 5, 10 |" in card and str(tmp_path) not in card
     assert not (out / "params.json").exists()
     assert before == {file.name: file.read_bytes() for file in (tmp_path / "source").iterdir()}
-
-
-def streaming(place):
-    return lambda *arguments: replace(place(*arguments), streamed=True)
 
 
 def test_draft_layers_with_experts_are_left_out(tmp_path):

@@ -1,8 +1,9 @@
 """Show that a pruned checkpoint scores tokens as its source does under the mask."""
 
+import gc
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from lesion.core.experts import ExpertSet
 from lesion.core.requests import Floats, Span
 from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.choice import Needs, open_engine, require_capable
+from lesion.engines.hf.opening import place
 from lesion.engines.protocol import Engine, Job, Options
 from lesion.metrics.tokens import encode
 from lesion.records.pruning import Proof
@@ -36,6 +38,7 @@ class Reference:
     """The source's NLL of each token."""
 
     dtype: str
+    options: Options
     spans: list[Span]
     baseline: Floats
     masked: Floats
@@ -53,21 +56,28 @@ def opened(checkpoint: Checkpoint, options: Options, spans: Sequence[Span]) -> I
 def measure_source(checkpoint: Checkpoint, dropped: ExpertSet, options: Options) -> Reference:
     """In float32 where it can be had: in half precision, rounding is as large as the effect of a small family."""
     spans, conditions = _spans(checkpoint), [BASELINE, Condition("the dropped experts", dropped)]
-    if checkpoint.dtype_name != "float32":
-        exact = Checkpoint(checkpoint.name, checkpoint.commit or "main", "float32", checkpoint.remote_code)
-        try:
-            return Reference("float32", spans, *_token_nll(exact, options, spans, conditions))
-        except LesionError:  # twice the size may not fit, and any other cause will show again
-            pass
+    exact = Checkpoint(checkpoint.name, checkpoint.commit or "main", "float32", checkpoint.remote_code)
+    for how in (_streaming(exact, options), options):
+        # A model may not stream, and twice its size may not fit. Any other cause will show again.
+        with suppress(LesionError):
+            return Reference("float32", how, spans, *_token_nll(exact, how, spans, conditions))
     try:
-        return Reference(checkpoint.dtype_name, spans, *_token_nll(checkpoint, options, spans, conditions))
+        return Reference(checkpoint.dtype_name, options, spans, *_token_nll(checkpoint, options, spans, conditions))
     except LesionError as error:
         raise type(error)(f"{error} Or pass --no-proof, to prune without running the model.") from error
 
 
-def prove(folder: Path, reference: Reference, options: Options, remote_code: bool) -> Proof:
+def _streaming(checkpoint: Checkpoint, options: Options) -> Options:
+    """The proof needs each layer once, so holding them all would gain nothing."""
+    placement = place(checkpoint, options)
+    enough = placement.footprint.streamed(placement.device) + placement.footprint.least_room(placement.device)
+    return replace(options, memory=min(enough, options.memory or enough), device_map=False)
+
+
+def prove(folder: Path, reference: Reference, remote_code: bool) -> Proof:
+    gc.collect()  # the source's model, which its hooks keep in cycles
     pruned = Checkpoint(str(folder), dtype=reference.dtype, remote_code=remote_code)
-    gaps = np.abs(_token_nll(pruned, options, reference.spans, [BASELINE])[0] - reference.masked)
+    gaps = np.abs(_token_nll(pruned, reference.options, reference.spans, [BASELINE])[0] - reference.masked)
     tolerance = TOLERANCE if reference.dtype == "float32" else HALF_PRECISION_TOLERANCE
     if not np.isfinite(gaps).all() or np.quantile(gaps, AGREEING) > tolerance:
         raise RunError(

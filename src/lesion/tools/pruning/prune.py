@@ -80,7 +80,7 @@ def prune(checkpoint: Checkpoint, family: ExpertSet, out: Path, settings: Settin
             added=from_pairs(pairs(dropped) - pairs(family)),
             spared=from_pairs(pairs(family) - pairs(dropped)),
             draft_layers_dropped=bool(drafts),
-            proof=proof.prove(folder, reference, options, checkpoint.remote_code) if reference else None,
+            proof=proof.prove(folder, reference, checkpoint.remote_code) if reference else None,
         )
         write_card(folder / "README.md", pruned)
     return pruned

@@ -8,6 +8,7 @@ from lesion.core.hashing import seed_for
 from lesion.core.requests import Prompt
 from lesion.core.text import counted
 from lesion.engines.checkpoint import Checkpoint
+from lesion.items.sampling import unusable
 from lesion.metrics.cases import Case, Recipe, as_given, make_case
 from lesion.metrics.registry import find_metric
 from lesion.metrics.tokens import prompt_tokens
@@ -65,17 +66,10 @@ def draw(request: Request, metric: str, pool: Pool, checkpoint: Checkpoint) -> D
             left_out["empty"] += 1
             continue
         case = make_case(NAME, NAME, recipe, item, [], checkpoint.tokenizer, request.seed)
-        if reason := unusable(case, checkpoint.context_length or 2**62):
+        if reason := unusable(case, checkpoint.context_length):
             left_out[reason] += 1
         elif cases.setdefault(case.request, case) is not case:
             left_out["repeated"] += 1
     if not cases:
         raise LesionError(f"{pool.label} leaves no usable item ({counted(+left_out)}). Use another file.")
     return Drawn(metric, list(cases.values()), dict(+left_out))
-
-
-def unusable(case: Case, context_length: int) -> str | None:
-    if any(span.scored < 1 for span in case.spans) or (case.pieces and not "".join(case.pieces)):
-        return "too_short"
-    longest = max((len(span.tokens) for span in case.spans), default=case.length)
-    return "too_long" if longest > context_length else None

@@ -23,6 +23,7 @@ from lesion.metrics.cases import Case
 from lesion.metrics.registry import unit_of
 from lesion.metrics.scoring import Result, graded_results, likelihood_results
 from lesion.records.trial import GateShare, Generation, Measure, Trial
+from lesion.study.items import Pool
 from lesion.study.section import FEWEST_ITEMS
 from lesion.tools.one_file import read_one
 from lesion.tools.trial.cases import Drawn, draw, make_prompts, metrics_for
@@ -42,7 +43,8 @@ def run_trial(
     if request.chat and not checkpoint.tokenizer.chat_template:
         raise LesionError(f"{checkpoint.name} has no chat template. Leave out --chat.")
     prompts = make_prompts(request, checkpoint)
-    samples, other_metrics = _read(request, checkpoint)
+    pool = None if request.data is None else _read(request.data, request.column)
+    samples, other_metrics = _draw(request, pool, checkpoint) if pool else ([], [])
     cases = [case for sample in samples for case in sample.cases]
     texts = [prompt.tokens for prompt in prompts] + [case.request[0] for case in cases]
     lengths = [len(prompt.tokens) + prompt.max_new_tokens for prompt in prompts] + [case.length for case in cases]
@@ -76,15 +78,21 @@ def run_trial(
         ],
         measures=measures,
         other_metrics=other_metrics,
-        notes=engine.setup.notes,
+        notes=[*([f"{pool.label}: {pool.read_as}"] if pool else []), *engine.setup.notes],
     )
 
 
-def _read(request: Request, checkpoint: Checkpoint) -> tuple[list[Drawn], list[str]]:
+def _read(path: str, column: str | None) -> Pool:
+    try:
+        return read_one(path, column)
+    except LesionError as error:
+        if "text = " in str(error):  # the reader says how a study file names the column
+            raise LesionError(f"{error} Without a study, pass --column NAME.") from error
+        raise
+
+
+def _draw(request: Request, pool: Pool, checkpoint: Checkpoint) -> tuple[list[Drawn], list[str]]:
     """A sample for each metric, and the metrics left unused. Those that generate are slow, and must be asked for."""
-    if request.data is None:
-        return [], []
-    pool = read_one(request.data, request.column)
     fitting = metrics_for(pool)
     metrics = list(dict.fromkeys(request.metrics)) or ["nll", *(name for name in fitting if name == "choice")]
     if "code" in metrics:
