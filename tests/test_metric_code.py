@@ -110,5 +110,5 @@ def test_a_folder_is_not_resumed_with_another_grader(planted, tmp_path, monkeypa
     monkeypatch.setitem(METRICS, "own", None)
     run(1)
     run(1)
-    with pytest.raises(lesion.LesionError, match="metric_code"):
+    with pytest.raises(lesion.LesionError, match="the code of its metric"):
         run(99)
