@@ -54,7 +54,7 @@ def write(path, form, megabytes):
 def sample(path, small):
     """In a process of its own, so that the peak is this source's."""
     import lesion
-    from lesion.items.sampling import read_pools
+    from lesion.items.pools import read_pools
 
     data = {"data": {"large": path, "small": small}}
     pool = read_pools(lesion.Study(model="none", atlas=data, passes={"test": data}))["test", "large"]

@@ -4,7 +4,8 @@ from architectures import byte_tokenizer
 from studies import write_rows
 
 import lesion
-from lesion.items.sampling import draw_samples, read_pools
+from lesion.items.pools import read_pools
+from lesion.items.sampling import draw_samples
 from lesion.study.items import read_pool
 from lesion.study.source import Source
 

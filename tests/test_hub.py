@@ -142,3 +142,10 @@ def test_a_machine_without_a_sandbox_is_told_what_it_cannot_run(monkeypatch):
     assert found["languages"] == []
     assert found["capabilities"] == ["This machine cannot run pass 'accuracy'. Install bubblewrap."]
     assert read_pools(preset("paper"), include=lambda _: False, to_run=False) == {}
+
+
+def test_only_the_paper_preset_registers_the_papers_null():
+    registered = {name: tomllib.loads(render(name, "some/model", Sources(None, ""))) for name in PRESETS}
+    paper = registered.pop("paper")
+    assert (paper["controls"]["random_draws"], paper["rules"]["band"]) == (10, "paper")
+    assert not any("random_draws" in each["controls"] or "rules" in each for each in registered.values())

@@ -20,7 +20,8 @@ from sources import problems, read
 from studies import TOML, text_study, write_rows
 
 import lesion
-from lesion.items.sampling import draw_samples, read_pools
+from lesion.items.pools import read_pools
+from lesion.items.sampling import draw_samples
 from lesion.study.readers import json_rows
 
 TEXTS = ["NA", "null", "    indented = 1\n\treturn", 'a, b; "c"', "مرحبا", "007", "one\u2028line"]

@@ -15,8 +15,9 @@ from studies import write_rows
 
 import lesion
 from lesion.core.hashing import seed_for
+from lesion.items.pools import read_pools
 from lesion.items.roles import marks
-from lesion.items.sampling import draw_samples, read_pools
+from lesion.items.sampling import draw_samples
 from lesion.metrics import sandbox
 
 

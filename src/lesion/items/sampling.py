@@ -7,7 +7,7 @@ from typing import Any
 
 from lesion.core.errors import LesionError
 from lesion.core.text import counted
-from lesion.items.pools import Pools, blaming, place_name, read_pools, wanted_items
+from lesion.items.pools import Pools, blaming, place_name, wanted_items
 from lesion.items.roles import Roles, marks
 from lesion.metrics.cases import Case, Recipe, make_case
 from lesion.metrics.references import check_references
@@ -17,7 +17,6 @@ from lesion.study.items import Pool
 from lesion.study.schema import Study
 from lesion.study.section import ATLAS, FEWEST_ITEMS
 
-__all__ = ["Pools", "Sample", "draw_samples", "read_pools", "unusable", "wanted_items"]
 FEWEST_GROUPS = 3
 
 
