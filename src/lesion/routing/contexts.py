@@ -14,7 +14,6 @@ from lesion.core.experts import from_pairs, pairs
 from lesion.core.family_file import read_family
 from lesion.routing.edits import compile_edits
 from lesion.routing.guards import both_passes_inside, hooks_obeyed, saving_refused
-from lesion.routing.recording import record as record
 from lesion.routing.sites import Routers, find_routers, first_device
 from lesion.routing.steering import Steering
 from lesion.routing.wrappers import inner_model

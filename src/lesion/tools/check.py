@@ -3,11 +3,11 @@
 import math
 from contextlib import ExitStack, closing
 from dataclasses import asdict
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from lesion.analysis.effects import NEAR_CHANCE_NLL
 from lesion.core.conditions import BASELINE
 from lesion.core.errors import LesionError
 from lesion.core.requests import Span, span_means
@@ -33,7 +33,6 @@ PASSAGE = (
 """Model-written."""
 QUESTION = "What is the capital of France?"
 MOST_TOKENS = 128
-NEAR_CHANCE_NLL = 0.75
 
 
 @quiet()
@@ -111,7 +110,3 @@ def _read(engine: TransformersEngine, checkpoint: Checkpoint, in_chat: bool) -> 
         reads_plain_text=nll["with" if start else "without"] < NEAR_CHANCE_NLL * chance,
         reads_in_chat=nll.get("chat", chance) < NEAR_CHANCE_NLL * chance,
     )
-
-
-def check_model(checkpoint: Checkpoint, options: Options) -> dict[str, Any]:
-    return examine(checkpoint, options).model_dump()
