@@ -28,6 +28,8 @@ def conclude(folder: RunFolder) -> Verdict:
         rules=registration.rules,
         families=families,
         critical=registration.critical,
+        critical_use=registration.critical_use,
+        discovery=registration.discovery,
         passes=judged.axes,
         negative_controls=judged.negative_controls,
         outliers=judged.outliers,

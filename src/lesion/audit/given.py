@@ -47,7 +47,8 @@ def given_families(study: Study, layout: Layout) -> Given:
     study.selector({}).check(layout)
     mapped = set(study.axes_of(ATLAS)) if study.atlas else set()
     for name, axes in study.targets.items():
-        if name not in given.families and not set(axes) < mapped:
+        rivals = mapped & set(study.domain_of(axes[0])) if study.searches else mapped
+        if name not in given.families and not set(axes) < rivals:
             raise LesionError(
                 f"[atlas] needs text for hypothesis {name!r}, and for an axis to tell it from. "
                 "Add that, or give its family outright."

@@ -6,6 +6,8 @@ from importlib.metadata import version
 
 import lesion
 from lesion.audit.given import given_families
+from lesion.audit.probe import can_take_gradients
+from lesion.audit.searching import price
 from lesion.audit.sources import Request
 from lesion.core.errors import LesionError
 from lesion.core.progress import Progress
@@ -59,7 +61,10 @@ def begin(executor: Executor, request: Request) -> None:
         seeds.append(_draw(request, repeated, root.replicate(seed), checkpoint))
     cases = seeds[0].cases
     sample = [case.spans[0].tokens for (name, _), each in cases.items() if name == ATLAS for case in each]
-    executor.use(study.engine, checkpoint, _needs(study, cases), sample)
+    lengths = {axis: [case.length for case in each] for (name, axis), each in cases.items() if name == ATLAS}
+    gradients = can_take_gradients(study.engine, checkpoint, executor.options)
+    searching = price(study, list(given.families), lengths, gradients)
+    executor.use(study.engine, checkpoint, _needs(study, cases, searching), sample)
     file_hashes = dict(root.record().file_hashes) if root.run.exists() else {}
     for drawn in seeds:
         executor.hold(drawn.folder)
@@ -127,11 +132,11 @@ def _survey_text(tests: Cases) -> Cases:
     return survey
 
 
-def _needs(study: Study, cases: Cases) -> Needs:
+def _needs(study: Study, cases: Cases, searching: int) -> Needs:
     tests = [case for (name, _), each in cases.items() if name != ATLAS for case in each]
     measure = METHODS[study.families.method].needs
     return Needs(
-        token_passes=sum(case.length for case in tests) * USUAL_CONDITIONS,
+        token_passes=searching + sum(case.length for case in tests) * USUAL_CONDITIONS,
         longest=max(case.length for each in cases.values() for case in each),
         generation=any(case.prompt for case in tests),
         gradients=measure == "effect" and study.families.estimate == "fast",

@@ -10,15 +10,21 @@ from lesion.families.atlas import Atlas
 from lesion.families.selector import Selector, shuffled, stability
 from lesion.items.roles import marks
 from lesion.records.family import FamilyNotes, Origin
-from lesion.records.registration import Registration
+from lesion.records.registration import Registration, Survey
 from lesion.records.run import NamedModel
 from lesion.store.documents import write_record
 from lesion.store.folder import atlas_hash
 from lesion.study.schema import Study
 
 
-def choose(study: Study, atlas: Atlas, selector: Selector, given: Mapping[str, ExpertSet]) -> Families:
-    targets = study.targets
+def choose(study: Study, atlas: Atlas, survey: Survey, given: Mapping[str, ExpertSet]) -> Families:
+    targets, selector = study.targets, study.selector(survey.critical)
+    if study.searches:
+        found = survey.discovery.families if survey.discovery else {}
+        control = survey.shuffled_discovery.families if survey.shuffled_discovery else {}
+        targets |= {name: family.axes for name, family in found.items()}
+        tested = {name: given.get(name) or found[name].experts for name in targets}
+        return Families(targets, tested, {name: family.experts for name, family in control.items()})
     mapped = {name: axes for name, axes in targets.items() if set(axes) < set(atlas.axes)}
     chosen = selector.choose(atlas, {name: axes for name, axes in targets.items() if name not in given})
     controls = selector.choose(shuffled(atlas, study.seed), mapped) if study.controls.shuffled else {}
@@ -28,7 +34,7 @@ def choose(study: Study, atlas: Atlas, selector: Selector, given: Mapping[str, E
 def write_registration(run: Run) -> None:
     study, inputs, atlas = run.study, run.record.inputs, run.folder.load_atlas()
     selector = study.selector(run.survey.critical)
-    families = choose(study, atlas, selector, inputs.given)
+    families = choose(study, atlas, run.survey, inputs.given)
     sizes = {
         name: PassSize(
             min(summary.items for summary in inputs.items[name].values()),
@@ -53,8 +59,11 @@ def write_registration(run: Run) -> None:
 
 def _notes(run: Run, atlas: Atlas, selector: Selector, families: Families) -> dict[str, FamilyNotes]:
     inputs = run.record.inputs
-    ranked = {name: axes for name, axes in families.targets.items() if name not in inputs.given}
-    stable = stability(atlas, selector, ranked, run.study.seed)
+    if run.survey.discovery:
+        stable = {name: each.second_seed.jaccard for name, each in run.survey.discovery.families.items() if each.second_seed}
+    else:
+        ranked = {name: axes for name, axes in families.targets.items() if name not in inputs.given}
+        stable = stability(atlas, selector, ranked, run.study.seed)
     notes = {}
     for name, experts in families.tested.items():
         origin = inputs.origins.get(name, Origin())

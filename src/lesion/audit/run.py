@@ -1,6 +1,11 @@
 """The whole protocol."""
 
-from lesion.audit import survey
+import shutil
+
+from lesion.audit.causes import map_causes
+from lesion.audit.probe import answers_of
+from lesion.audit.searching import search
+from lesion.audit.survey import map_routing, screen_critical
 from lesion.audit.conclusion import write_verdict
 from lesion.audit.inputs import begin
 from lesion.audit.plan import plan
@@ -17,10 +22,10 @@ from lesion.followups.trace import trace_outliers
 def run_audit(executor: Executor, request: Request, until: str | None = None) -> None:
     """Each stage skips what the folder holds already, so that running again resumes."""
     begin(executor, request)
-    executor.run(survey.map_routing)
+    executor.run(map_routing)
     if until == "atlas":
         return
-    for stage in (survey.screen_critical, survey.map_causes, register):
+    for stage in (screen_critical, map_causes, search, register):
         executor.run(stage)
     if until == "register":
         return
@@ -31,6 +36,7 @@ def run_audit(executor: Executor, request: Request, until: str | None = None) ->
 def register(executor: Executor, run: Run) -> None:
     if not run.is_registered:
         write_registration(run)
+        shutil.rmtree(answers_of(run), ignore_errors=True)  # they served only to resume, and can be large
     executor.progress.note(f"Registered as {run.folder.registered().hash}")
 
 

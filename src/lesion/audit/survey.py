@@ -1,4 +1,4 @@
-"""All that is measured before registration, on atlas text only: routing, critical experts and the causal atlas."""
+"""The first look at a model, on atlas text only: its routing, and its critical experts."""
 
 from collections.abc import Sequence
 
@@ -9,13 +9,14 @@ from lesion.core.conditions import BASELINE, OPERATORS, Condition
 from lesion.core.experts import from_pairs, pairs
 from lesion.core.hashing import generator
 from lesion.core.requests import Floats
+from lesion.discovery.first_token import first_token_use
 from lesion.execution.comparison import Block
 from lesion.execution.executor import Executor
 from lesion.execution.run import Run
 from lesion.families import screen
 from lesion.families.methods import METHODS
 from lesion.metrics.cases import Case
-from lesion.records.registration import Candidate, CausalCheck
+from lesion.records.registration import Candidate, Survey
 from lesion.records.run import RedoneAtlas
 from lesion.store.arrays import write_arrays
 from lesion.store.documents import write_record
@@ -35,10 +36,10 @@ def map_routing(executor: Executor, run: Run) -> None:
     labels = np.array([axes.index(case.axis) for case in run.atlas_cases])
     narrow = {name: values.astype(np.int32 if name == "counts" else np.float32) for name, values in measures.items()}
     write_arrays(run.folder.atlas, {"axes": np.array(axes), "labels": labels, **narrow})
-    _note_if_redone(run)
+    note_if_redone(run)
 
 
-def _note_if_redone(run: Run) -> None:
+def note_if_redone(run: Run) -> None:
     """What is registered stands. An atlas mapped again on another path only rounds differently."""
     if run.is_registered:
         registered, redone = run.folder.registered().atlas_hash, atlas_hash(run.folder.load_atlas())
@@ -61,6 +62,8 @@ def ablate_alone(executor: Executor, run: Run, name: str, experts: Sequence[Expe
 def screen_critical(executor: Executor, run: Run) -> None:
     """Find the experts that alone wreck every axis."""
     controls, axes, atlas = run.study.controls, run.atlas_axes, run.folder.load_atlas()
+    if run.is_registered:
+        run.survey = Survey(critical=run.folder.registered().critical)
     if run.is_registered or not controls.critical_screen:
         return
     fault = OPERATORS[run.study.operator].fault
@@ -80,54 +83,6 @@ def screen_critical(executor: Executor, run: Run) -> None:
         Candidate(layer=layer, expert=expert, output_ratio=ratio, effects=effects[layer, expert])
         for (layer, expert), ratio in ratios.items()
     ]
-    run.survey = run.survey.model_copy(update={"critical": from_pairs(suspects), "critical_candidates": candidates})
-
-
-def map_causes(executor: Executor, run: Run) -> None:
-    """Write the causal atlas, if the method reads it."""
-    if METHODS[run.study.families.method].needs != "effect":
-        return
-    exact = run.study.families.estimate == "exact"
-    if not run.folder.causal.exists():
-        effect = _exact_effects(executor, run) if exact else _estimated_effects(executor, run)
-        write_arrays(run.folder.causal, {"effect": effect.astype(np.float32)})
-        _note_if_redone(run)
-    if not run.is_registered:
-        check = CausalCheck(estimate="exact") if exact else _check_estimate(executor, run)
-        run.survey = run.survey.model_copy(update={"causal": check})
-
-
-def _everyone(run: Run) -> list[Expert]:
-    return [(layer, expert) for layer in run.record.layout.layers for expert in range(run.record.layout.experts)]
-
-
-def _exact_effects(executor: Executor, run: Run) -> Floats:
-    effects = ablate_alone(executor, run, "causal_atlas", _everyone(run), run.atlas_cases)
-    return effects.T.reshape(len(run.atlas_cases), -1, run.record.layout.experts)
-
-
-def _estimated_effects(executor: Executor, run: Run) -> Floats:
-    texts, engine = run.atlas_texts, executor.engine
-    with executor.progress.stage("Causal atlas", sum(map(len, texts))) as advance:
-        return engine.attribute(texts, Attribution(run.study.operator), advance)
-
-
-def _check_estimate(executor: Executor, run: Run) -> CausalCheck:
-    everyone, critical, atlas = _everyone(run), pairs(run.survey.critical), run.folder.load_atlas()
-    ordinary = [index for index, expert in enumerate(everyone) if expert not in critical]
-    checked = generator(run.study.seed, "causal check").permutation(ordinary)[: run.study.families.checked_experts]
-    real = ablate_alone(executor, run, "causal_check", [everyone[index] for index in checked], run.atlas_cases)
-    exact = np.stack([real[:, atlas.labels == axis].mean(1) for axis in range(len(atlas.axes))])  # [axis, checked]
-
-    def agreement(guess: Floats) -> float | None:
-        from scipy.stats import spearmanr
-
-        guess = guess.reshape(len(guess), -1)[:, checked]
-        return float(spearmanr(guess.ravel(), exact.ravel()).statistic) if np.ptp(guess) and np.ptp(exact) else None
-
-    return CausalCheck(
-        estimate="fast",
-        checked_experts=len(checked),
-        spearman=agreement(atlas.effect),
-        mass_spearman=agreement(atlas.share(tied=False)),
-    )
+    critical = from_pairs(suspects)
+    uses = first_token_use(executor.engine, atlas, run.atlas_texts, critical) if critical else []
+    run.survey = Survey(critical=critical, critical_candidates=candidates, critical_use=uses)

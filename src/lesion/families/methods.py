@@ -20,6 +20,8 @@ class Method:
     score: Callable[[Atlas, bool, Sequence[int]], Floats]
     """From the atlas, whether layers are tied, and the target's axes, to [L, E]. Higher is more the target's own."""
     description: str
+    searches: bool = False
+    """Its families come from ablating atlas text. `score` then only orders their runners-up."""
 
 
 def over_the_rest(values: Floats, own: Sequence[int]) -> Floats:
@@ -59,6 +61,7 @@ METHODS = {
     "causal": Method("effect", causal, "ablation effect over the highest effect on any other axis"),
     "risk_difference": Method("counts", risk_difference, "risk difference of selection frequency"),
     "reap": Method("saliency", reap, "mean gate weight times output norm"),
+    "search": Method("mass", contrast, "a search by exact ablation", searches=True),
 }
 
 

@@ -4,6 +4,7 @@ from typing import Literal
 
 from lesion.core.experts import ExpertSet, Layout
 from lesion.records.base import Record, Sealed
+from lesion.records.discovery import Discovery, FirstTokenUse, MemberCheck
 from lesion.records.family import FamilyNotes
 from lesion.records.run import NamedModel, Summaries
 from lesion.study.schema import Rules, Study
@@ -28,6 +29,7 @@ class CausalCheck(Record):
     checked_experts: int | None = None
     spearman: float | None = None
     mass_spearman: float | None = None
+    members: MemberCheck | None = None
 
 
 class Survey(Record):
@@ -35,7 +37,10 @@ class Survey(Record):
 
     critical: ExpertSet = {}
     critical_candidates: list[Candidate] = []
+    critical_use: list[FirstTokenUse] = []
     causal: CausalCheck | None = None
+    discovery: Discovery | None = None
+    shuffled_discovery: Discovery | None = None
 
 
 class FurtherNull(Record):

@@ -7,6 +7,7 @@ from pydantic import ConfigDict
 from lesion.core.experts import ExpertSet
 from lesion.records.atlas import AtlasSummary, ByPair
 from lesion.records.base import PASS, Document, Record
+from lesion.records.discovery import Discovery, FirstTokenUse
 from lesion.records.family import FamilyNotes
 from lesion.records.registration import Ablation, CausalCheck
 from lesion.records.run import NamedModel
@@ -176,6 +177,8 @@ class Verdict(Document):
     rules: Rules
     families: dict[str, FamilyResult]
     critical: ExpertSet
+    critical_use: list[FirstTokenUse]
+    discovery: Discovery | None
     passes: dict[str, dict[str, AxisResult]]
     negative_controls: dict[str, dict[str, PassResult]]
     outliers: list[Outlier]

@@ -46,7 +46,15 @@ def _choice(registration: Registration) -> Iterator[str]:
         yield f"Routing was mapped on {texts} texts over {len(atlas)} axes, none used in a test."
     else:
         yield "No family was chosen from text. Routing was mapped, and single experts screened, on some test items."
-    if not all(each.given for each in notes.values()):
+    if discovery := registration.discovery:
+        yield (
+            f"Families were found by a search on that text, with {discovery.sets_ablated:,} exact ablations of sets of "
+            f"at most {discovery.max_experts} experts."
+        )
+        if discovery.proposed:
+            tried = len(discovery.attempts)
+            yield f"Of {tried} axes and groups tried, {len(discovery.families)} were registered for the test."
+    elif not all(each.given for each in notes.values()):
         selector = study.selector({})
         scope = "the same in every layer" if selector.tied else "chosen in each layer"
         window = f", in layers {spans(selector.layers)}" if selector.layers else ""

@@ -7,6 +7,7 @@ from pathlib import Path
 from lesion.core.experts import in_words, size_of, spans
 from lesion.core.sizes import show_bytes
 from lesion.core.text import plural
+from lesion.families.methods import METHODS
 from lesion.followups.kinds import FOLLOW_UPS
 from lesion.records.answers import ComparedRuns, Estimate, FoundFamilies, Rate, Stop, Verification, WrittenStudy
 from lesion.records.followup import FollowUpResult
@@ -79,8 +80,9 @@ def show_estimate(plan: Estimate) -> None:
     ]
     rows += [[stage, "", "", "", f"at most {cost:,}"] for stage, cost in plan.further_work.items()]
     table(["", "axes", "items", "conditions", "token passes"], rows)
-    bound = "at most " if plan.upper_bound or plan.further_work else ""
-    say(f"Work: {bound}{plan.token_passes:,} token passes, for {plural(plan.seeds, 'seed')}")
+    say(f"Work: about {plan.token_passes:,} token passes, for {plural(plan.seeds, 'seed')}")
+    if plan.upper_bound:
+        say("Text that was not read is counted at its longest.")
     if plan.seconds is not None:
         say(f"Time: roughly {timedelta(seconds=round(plan.seconds))} on {plan.device}, loading aside")
     weights = f"{show_bytes(plan.weights_bytes)} of weights, {'streamed' if plan.streamed else 'loaded whole'}"
@@ -91,7 +93,8 @@ def show_estimate(plan: Estimate) -> None:
 
 
 def show_families(found: FoundFamilies) -> None:
-    say(f"Method {found.method}, scope {found.scope}, {found.size} experts a layer.")
+    shape = "" if METHODS[found.method].searches else f", scope {found.scope}, {found.size} experts a layer"
+    say(f"Method {found.method}{shape}.")
     rows = []
     for name, experts in found.families.items():
         (layer, members), profile = next(iter(experts.items())), found.profiles[name]

@@ -24,7 +24,11 @@ def check(study: "Study") -> None:
         _check_corpus(study, name, axes)
     for name, members in study.groups.items():
         _check_group(study, name, members, axes)
-    _check_hypotheses(study)
+    if study.discovers:
+        _check_discovery(study)
+    else:
+        _check_hypotheses(study)
+    _check_method(study)
     for control in (study.controls.load_matched, study.controls.shuffled):
         for name in control if isinstance(control, list) else ():
             if name not in study.passes:
@@ -42,6 +46,30 @@ def _check_group(study: "Study", name: str, members: list[str], axes: list[str])
         raise LesionError(
             f"group {name!r} must lie in one domain, and leave an axis of it to compare with. Change it or [domains]."
         )
+
+
+def _check_discovery(study: "Study") -> None:
+    if not study.searches or study.families.given:
+        raise LesionError('`hypotheses = "discover"` finds its own families. Leave out `method` and `given`.')
+    if study.atlas is None:
+        raise LesionError('`hypotheses = "discover"` needs text to search. Add an [atlas].')
+    mapped, tested = set(study.axes_of(ATLAS)), set()
+    for name in study.passes:
+        compared = [mapped.intersection(axes, study.axes_of(name)) for axes in study.domains.values()]
+        if max(map(len, compared)) < 2:
+            raise LesionError(f"pass {name!r} has no two axes of one domain that the atlas has too. Add one.")
+        tested.update(*compared)
+    for name, members in study.groups.items():
+        if not set(members) < tested.intersection(study.domain_of(members[0])):
+            raise LesionError(f"group {name!r}, and another axis of its domain, must be in the atlas and in a pass.")
+
+
+def _check_method(study: "Study") -> None:
+    asked = study.families
+    if study.searches and (asked.size or asked.scope != "layer"):
+        raise LesionError("a search finds a family of any shape. Leave out `size` and `scope`; `max_experts` limits it.")
+    if not study.searches and (asked.max_experts or asked.budget):
+        raise LesionError('`max_experts` and `budget` are for `method = "search"`. Set that, or use `size`.')
 
 
 def _check_hypotheses(study: "Study") -> None:

@@ -20,6 +20,7 @@ from lesion.study.corpus import Corpus, Pass
 from lesion.study.files import read_text
 from lesion.study.section import ATLAS, EVERY, Draws, Name, Section, Whole
 
+DISCOVER = "discover"
 LARGEST_STUDY_FILE = 16 * 2**20
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 Scope = Literal["layer", "tied"]
@@ -45,6 +46,12 @@ def _numbers(given: Any) -> Any:
     return parse_numbers(given) if isinstance(given, str) else given
 
 
+def _hypotheses(given: Any) -> Any:
+    if isinstance(given, str) and given != DISCOVER:
+        raise ValueError(f'give a list of axes and groups, such as ["{given}"], or "{DISCOVER}".')
+    return given
+
+
 Numbers = Annotated[list[Whole], BeforeValidator(_numbers)]
 """A list, or text such as "1,2,5-7"."""
 
@@ -58,6 +65,9 @@ class Families(Section):
     given: Annotated[Any, BeforeValidator(_plain)] = {}
     estimate: Literal["fast", "exact"] = "fast"
     checked_experts: Annotated[int, Field(ge=3, le=10_000)] = 24
+    max_experts: Annotated[int, Field(strict=True, ge=1)] | None = None
+    budget: Annotated[int, Field(strict=True, ge=1)] | None = None
+    least_effect: Annotated[float, Field(gt=0)] = 0.5
 
 
 class Controls(Section):
@@ -94,7 +104,7 @@ class Study(Section):
     trust_remote_code: bool = False
     seed: Whole = 2026
     seeds: Annotated[list[Whole], Field(max_length=100)] = []
-    hypotheses: Annotated[list[Name], Field(min_length=1)] | None = None
+    hypotheses: Annotated[Annotated[list[Name], Field(min_length=1)] | Literal["discover"] | None, BeforeValidator(_hypotheses)] = None
     domains: dict[Name, list[Name]] = {}
     groups: dict[Name, Annotated[list[Name], Field(min_length=1)]] = {}
     atlas: Corpus | None = None
@@ -118,7 +128,10 @@ class Study(Section):
         self.seeds = [seed for seed in self.seeds if seed != self.seed]
         named = [axis for corpus in self.corpora.values() for axis in corpus.axes or corpus.data if axis != EVERY]
         self.domains = self.domains or {"all": list(dict.fromkeys(named))}
-        self.hypotheses = list(dict.fromkeys(self.hypotheses or self._default_hypotheses()))
+        if not self.discovers:
+            self.hypotheses = list(dict.fromkeys(self.hypotheses or self._default_hypotheses()))
+        elif "method" not in self.families.model_fields_set:
+            self.families = self.families.model_copy(update={"method": "search"})
         check(self)
 
     def _default_hypotheses(self) -> list[str]:
@@ -159,7 +172,16 @@ class Study(Section):
 
     @property
     def tested(self) -> list[str]:
-        return self.hypotheses or []
+        """The hypotheses that the study names itself."""
+        return self.hypotheses if isinstance(self.hypotheses, list) else []
+
+    @property
+    def discovers(self) -> bool:
+        return self.hypotheses == DISCOVER
+
+    @property
+    def searches(self) -> bool:
+        return METHODS[self.families.method].searches
 
     @property
     def targets(self) -> dict[str, list[str]]:
@@ -197,7 +219,7 @@ def _toml_hint(text: str) -> str:
 
 
 def _described(fault: Any) -> str:
-    where = ".".join(str(part) for part in fault["loc"] if part != EVERY)
+    where = ".".join(str(part) for part in fault["loc"] if part != EVERY and "[" not in str(part))
     if fault["type"] == "missing":
         return f"`{where}` is missing. Add it; `lesion init` writes a complete study to start from."
     if fault["type"] == "value_error":

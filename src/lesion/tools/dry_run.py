@@ -9,13 +9,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from lesion.audit.design import PassSize, design
+from lesion.audit.design import Families, PassSize, design
+from lesion.audit.probe import can_take_gradients
+from lesion.audit.searching import domains_searched, price
+from lesion.discovery.causal import check_price
+from lesion.records.registration import Survey
 from lesion.audit.given import given_families
 from lesion.audit.inputs import SURVEY_ITEMS, open_checkpoint
 from lesion.audit.plan import Part, plan
 from lesion.audit.registration import choose
 from lesion.core.errors import LesionError
-from lesion.core.experts import Layout, size_of
+from lesion.core.experts import ExpertSet, Layout, size_of
 from lesion.core.hashing import generator
 from lesion.core.requests import Floats
 from lesion.engines.checkpoint import Checkpoint
@@ -70,9 +74,12 @@ def estimate(study: Study, options: Options) -> Estimate:
         samples = draw_samples(study, pools, tokenizer, checkpoint.context_length)
     keys = [(name, axis) for name in study.corpora for axis in study.axes_of(name)]
     sizes = {key: _items(study, *key, samples.get(key)) for key in keys}
-    parts = _plan(study, layout, sizes)
+    given = given_families(study, layout).families
+    parts = _plan(study, layout, given, sizes)
     work = {name: _work(study, name, parts, sizes) for name in study.corpora}
-    further = {stage: cost for stage, cost in _further_work(study, layout, parts, sizes) if cost}
+    gradients = can_take_gradients(study.engine, checkpoint, options) and not sizing.streamed
+    stages = _further_work(study, layout, parts, sizes, list(given), gradients)
+    further = {stage: cost for stage, cost in stages if cost}
     repeats = 1 + len(study.seeds)
     passes = repeats * (sum(each.token_passes for each in work.values()) + sum(further.values()))
     generated = repeats * sum(each.generated for each in work.values())
@@ -93,7 +100,7 @@ def estimate(study: Study, options: Options) -> Estimate:
         tokens_per_second=rate if timed else None,
         seconds=(passes + (DECODING_COST - 1) * generated) / rate if timed else None,
         generates=generated > 0,
-        notes=[*_notes(sizing, generated > 0), *cannot_run(study), *unchecked],
+        notes=[*_notes(study, sizing, generated > 0), *cannot_run(study), *unchecked],
         examples=list(_examples(checkpoint, samples)),
     )
 
@@ -105,19 +112,27 @@ def _items(study: Study, name: str, axis: str, sample: Sample | None) -> Items:
     return Items(lengths, recipe.max_new_tokens, unit_of(recipe.metric) == "accuracy")
 
 
-def _plan(study: Study, layout: Layout, sizes: Sizes) -> list[Part]:
+def _plan(study: Study, layout: Layout, given: Mapping[str, ExpertSet], sizes: Sizes) -> list[Part]:
     """On a made-up atlas, which gives families of the right shapes."""
     axes = study.axes_of(ATLAS) if study.atlas else list(dict.fromkeys(axis for _, axis in sizes))
     values = 1 + generator("dry run").random((len(axes), len(layout.layers), layout.experts))
     measures: dict[str, Floats] = {method.needs: values for method in METHODS.values()}
     atlas, selector = Atlas(axes, layout, np.arange(len(axes)), measures), study.selector({})
-    families = choose(study, atlas, selector, given_families(study, layout).families)
+    families = _searched(study, layout, given) if study.searches else choose(study, atlas, Survey(), given)
     of_pass = {name: [sizes[name, axis] for axis in study.axes_of(name)] for name in study.passes}
     pass_sizes = {
         name: PassSize(min(len(each.lengths) for each in items), any(each.accuracy for each in items))
         for name, items in of_pass.items()
     }
     return plan(study, design(study, atlas, selector, families, pass_sizes))
+
+
+def _searched(study: Study, layout: Layout, given: Mapping[str, ExpertSet]) -> Families:
+    """Stand-ins, each with a null of its own as a shape of its own has. Discovery gets one for each domain."""
+    targets = {axes[0]: axes[:1] for axes in domains_searched(study).values()} if study.discovers else study.targets
+    tested = {name: given.get(name) or {layout.layers[0]: [0]} for name in targets}
+    shuffled = {name: each for name, each in tested.items() if study.controls.shuffled and name not in given}
+    return Families(targets, tested, shuffled)
 
 
 def _work(study: Study, name: str, parts: list[Part], sizes: Sizes) -> Work:
@@ -140,7 +155,7 @@ def _work(study: Study, name: str, parts: list[Part], sizes: Sizes) -> Work:
     return Work(axes=len(axes), items=items, conditions=most, token_passes=passes, generated=generated)
 
 
-def _further_work(study: Study, layout: Layout, parts: list[Part], sizes: Sizes) -> Iterator[tuple[str, int]]:
+def _further_work(study: Study, layout: Layout, parts: list[Part], sizes: Sizes, given: list[str], gradients: bool) -> Iterator[tuple[str, int]]:
     if study.atlas:
         atlas = [sizes[ATLAS, axis].lengths for axis in study.axes_of(ATLAS)]
     else:
@@ -153,6 +168,14 @@ def _further_work(study: Study, layout: Layout, parts: list[Part], sizes: Sizes)
         exact = study.families.estimate == "exact"
         passes = len(layout.layers) * layout.experts if exact else GRADIENT_COST + study.families.checked_experts
         yield "causal atlas", (1 + passes) * sum(map(sum, atlas))
+        if not exact:
+            selector, axes = study.selector({}), len(atlas)
+            members = len(study.tested) * selector.size_in(layout) * len(selector.layers_in(layout))
+            yield "checking its members", check_price(members, axes, sum(map(sum, atlas)) / sum(map(len, atlas)))
+    if study.atlas:
+        searching = price(study, given, dict(zip(study.axes_of(ATLAS), atlas, strict=True)), gradients)
+        yield "search", searching
+        yield "search on shuffled labels", searching if study.controls.shuffled else 0
     traced = [
         (2 + len(each.experts) + size_of(each.experts) // len(each.experts)) * sum(items.lengths[: trace.ITEMS])
         for part in parts
@@ -163,7 +186,9 @@ def _further_work(study: Study, layout: Layout, parts: list[Part], sizes: Sizes)
     yield "outlier tracing", trace.MOST_DRAWS * max(traced, default=0)
 
 
-def _notes(sizing: Sizing, generates: bool) -> Iterator[str]:
+def _notes(study: Study, sizing: Sizing, generates: bool) -> Iterator[str]:
+    if study.discovers:
+        yield "The passes are priced for one family in each domain. Each further one that is found costs as much again."
     yield from sizing.notes
     if not sizing.fits:
         yield "It cannot run like this: it needs more memory than there is."

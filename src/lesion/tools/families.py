@@ -73,11 +73,16 @@ def find_families(
         exclude=own.exclude if exclude is None else exclude,
         layers=own.layers if layers is None else layers,
     )
+    if METHODS[used.method].searches and (used != own or not registration):
+        if method:
+            raise LesionError('A search needs the model. Set `method = "search"` in a study, and run that.')
+        used = replace(used, method=Selector.method)
     used.check(atlas.layout)
     registered = registration.families if registration else {}
     targets = {axis: [axis] for axis in atlas.axes} | (study.targets if study else {})
     targets |= registration.targets if registration else {}
-    chosen = used.choose(atlas, {name: axes for name, axes in targets.items() if set(axes) < set(atlas.axes)})
+    ranked = {name: axes for name, axes in targets.items() if set(axes) < set(atlas.axes)}
+    chosen = {} if METHODS[used.method].searches else used.choose(atlas, ranked)
     if used == own:
         chosen |= registered
     found = FoundFamilies(
@@ -106,16 +111,22 @@ def find_families(
 def _export(found: FoundFamilies, atlas: Atlas, selector: Selector, run: RunFolder | None, out: Path) -> list[Path]:
     origins = origins_of(run, selector, found.families) if run else {}
     published = Origin(exploratory=True, history=[f"Chosen by {found.method} from a published atlas."])
+    discovery = run.registered().discovery if run and found.registered else None
+    searched = {name: each for name, each in discovery.families.items() if name in found.registered} if discovery else {}
     written = []
     for name, experts in found.families.items():
         written.append(out / f"{file_name(name)}.json")
+        if name in searched:
+            ranked = [(member.layer, member.expert) for member in searched[name].members]
+        else:
+            ranked = selector.ranked(atlas, found.targets[name], experts)
         family = FamilyFile(
             model=found.model,
             axis=name,
             axes=found.targets[name],
             experts_per_layer=found.layout.experts,
             experts=experts,
-            ranked=selector.ranked(atlas, found.targets[name], experts),
+            ranked=ranked,
             **dict(origins.get(name, published)),
         )
         write_record(written[-1], family)
