@@ -1,33 +1,22 @@
 """The causal atlas: each expert's effect on each atlas text."""
 
 from dataclasses import replace
-from collections.abc import Sequence
 
 import numpy as np
 
-from lesion.core.attribution import Attribution
-from lesion.core.conditions import BASELINE, OPERATORS, Condition
-from lesion.core.experts import from_pairs, pairs
-from lesion.core.hashing import generator
-from lesion.core.requests import Floats
-from lesion.execution.comparison import Block
-from lesion.execution.executor import Executor
-from lesion.execution.run import Run
-from lesion.families import screen
-from lesion.families.methods import METHODS
-from lesion.metrics.cases import Case
-from lesion.records.registration import Candidate, CausalCheck
-from lesion.records.run import RedoneAtlas
-from lesion.store.arrays import write_arrays
-from lesion.store.documents import write_record
-from lesion.store.folder import atlas_hash
-from lesion.study.section import ATLAS
-
 from lesion.audit.probe import StoredProbe
 from lesion.audit.survey import Expert, ablate_alone, note_if_redone
+from lesion.core.attribution import Attribution
+from lesion.core.experts import pairs
+from lesion.core.hashing import generator
+from lesion.core.requests import Floats
 from lesion.discovery.causal import check_members
+from lesion.execution.executor import Executor
+from lesion.execution.run import Run
 from lesion.families.atlas import Atlas
-from lesion.store.arrays import read_arrays
+from lesion.families.methods import METHODS
+from lesion.records.registration import CausalCheck
+from lesion.store.arrays import read_arrays, write_arrays
 
 
 def map_causes(executor: Executor, run: Run) -> None:

@@ -12,7 +12,6 @@ from lesion.discovery.probe import EngineProbe
 from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.hf.attribution import covers
 from lesion.engines.protocol import Options
-from lesion.engines.sizing import size_up
 from lesion.execution.executor import Executor
 from lesion.execution.run import Run
 from lesion.store.arrays import read_arrays, write_arrays

@@ -60,7 +60,9 @@ def write_registration(run: Run) -> None:
 def _notes(run: Run, atlas: Atlas, selector: Selector, families: Families) -> dict[str, FamilyNotes]:
     inputs = run.record.inputs
     if run.survey.discovery:
-        stable = {name: each.second_seed.jaccard for name, each in run.survey.discovery.families.items() if each.second_seed}
+        stable = {
+            name: each.second_seed.jaccard for name, each in run.survey.discovery.families.items() if each.second_seed
+        }
     else:
         ranked = {name: axes for name, axes in families.targets.items() if name not in inputs.given}
         stable = stability(atlas, selector, ranked, run.study.seed)

@@ -3,14 +3,14 @@
 import shutil
 
 from lesion.audit.causes import map_causes
-from lesion.audit.probe import answers_of
-from lesion.audit.searching import search
-from lesion.audit.survey import map_routing, screen_critical
 from lesion.audit.conclusion import write_verdict
 from lesion.audit.inputs import begin
 from lesion.audit.plan import plan
+from lesion.audit.probe import answers_of
 from lesion.audit.registration import write_registration
+from lesion.audit.searching import search
 from lesion.audit.sources import Request
+from lesion.audit.survey import map_routing, screen_critical
 from lesion.core.conditions import BASELINE
 from lesion.execution.comparison import Block
 from lesion.execution.executor import Executor

@@ -4,17 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lesion.core.attribution import Attribution
 from lesion.core.conditions import BASELINE, OPERATORS, Condition
-from lesion.core.experts import from_pairs, pairs
-from lesion.core.hashing import generator
+from lesion.core.experts import from_pairs
 from lesion.core.requests import Floats
 from lesion.discovery.first_token import first_token_use
 from lesion.execution.comparison import Block
 from lesion.execution.executor import Executor
 from lesion.execution.run import Run
 from lesion.families import screen
-from lesion.families.methods import METHODS
 from lesion.metrics.cases import Case
 from lesion.records.registration import Candidate, Survey
 from lesion.records.run import RedoneAtlas

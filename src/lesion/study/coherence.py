@@ -67,7 +67,9 @@ def _check_discovery(study: "Study") -> None:
 def _check_method(study: "Study") -> None:
     asked = study.families
     if study.searches and (asked.size or asked.scope != "layer"):
-        raise LesionError("a search finds a family of any shape. Leave out `size` and `scope`; `max_experts` limits it.")
+        raise LesionError(
+            "a search finds a family of any shape. Leave out `size` and `scope`; `max_experts` limits it."
+        )
     if not study.searches and (asked.max_experts or asked.budget):
         raise LesionError('`max_experts` and `budget` are for `method = "search"`. Set that, or use `size`.')
 

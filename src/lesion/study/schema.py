@@ -104,7 +104,9 @@ class Study(Section):
     trust_remote_code: bool = False
     seed: Whole = 2026
     seeds: Annotated[list[Whole], Field(max_length=100)] = []
-    hypotheses: Annotated[Annotated[list[Name], Field(min_length=1)] | Literal["discover"] | None, BeforeValidator(_hypotheses)] = None
+    hypotheses: Annotated[
+        Annotated[list[Name], Field(min_length=1)] | Literal["discover"] | None, BeforeValidator(_hypotheses)
+    ] = None
     domains: dict[Name, list[Name]] = {}
     groups: dict[Name, Annotated[list[Name], Field(min_length=1)]] = {}
     atlas: Corpus | None = None

@@ -10,18 +10,17 @@ import numpy as np
 import torch
 
 from lesion.audit.design import Families, PassSize, design
-from lesion.audit.probe import can_take_gradients
-from lesion.audit.searching import domains_searched, price
-from lesion.discovery.causal import check_price
-from lesion.records.registration import Survey
 from lesion.audit.given import given_families
 from lesion.audit.inputs import SURVEY_ITEMS, open_checkpoint
 from lesion.audit.plan import Part, plan
+from lesion.audit.probe import can_take_gradients
 from lesion.audit.registration import choose
+from lesion.audit.searching import domains_searched, price
 from lesion.core.errors import LesionError
 from lesion.core.experts import ExpertSet, Layout, size_of
 from lesion.core.hashing import generator
 from lesion.core.requests import Floats
+from lesion.discovery.causal import check_price
 from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.hf.fast import cpu
 from lesion.engines.protocol import Options
@@ -36,6 +35,7 @@ from lesion.items.sampling import Sample, draw_samples
 from lesion.metrics.cases import Recipe
 from lesion.metrics.registry import unit_of
 from lesion.records.answers import Estimate, Work
+from lesion.records.registration import Survey
 from lesion.study.hub import check_names
 from lesion.study.schema import Study
 from lesion.study.section import ATLAS
@@ -155,7 +155,9 @@ def _work(study: Study, name: str, parts: list[Part], sizes: Sizes) -> Work:
     return Work(axes=len(axes), items=items, conditions=most, token_passes=passes, generated=generated)
 
 
-def _further_work(study: Study, layout: Layout, parts: list[Part], sizes: Sizes, given: list[str], gradients: bool) -> Iterator[tuple[str, int]]:
+def _further_work(
+    study: Study, layout: Layout, parts: list[Part], sizes: Sizes, given: list[str], gradients: bool
+) -> Iterator[tuple[str, int]]:
     if study.atlas:
         atlas = [sizes[ATLAS, axis].lengths for axis in study.axes_of(ATLAS)]
     else:

@@ -112,7 +112,9 @@ def _export(found: FoundFamilies, atlas: Atlas, selector: Selector, run: RunFold
     origins = origins_of(run, selector, found.families) if run else {}
     published = Origin(exploratory=True, history=[f"Chosen by {found.method} from a published atlas."])
     discovery = run.registered().discovery if run and found.registered else None
-    searched = {name: each for name, each in discovery.families.items() if name in found.registered} if discovery else {}
+    searched = (
+        {name: each for name, each in discovery.families.items() if name in found.registered} if discovery else {}
+    )
     written = []
     for name, experts in found.families.items():
         written.append(out / f"{file_name(name)}.json")
