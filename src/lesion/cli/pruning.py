@@ -1,11 +1,48 @@
-"""`lesion prune`."""
+"""`lesion keep` and `lesion prune`."""
 
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+import lesion
 from lesion.cli import options as shared
+
+Passes = Annotated[
+    list[str] | None,
+    Option("--pass", help="Test only in this pass. May be repeated. Default: all that do not generate."),
+]
+Items = Annotated[int | None, Option(help="Test on only this many items an axis.")]
+Draws = Annotated[int, Option(help="Random choices to compare with.")]
+Rounds = Annotated[int, Option(help="Rounds of swapping kept experts for dropped ones.")]
+
+
+def keep(
+    folder: shared.Run,
+    axis: Annotated[str, Option("--for", metavar="AXIS", help="An axis of the atlas, or a group.")],
+    count: Annotated[int, Option("--keep", help="Experts a layer.")],
+    passes: Passes = None,
+    items: Items = None,
+    draws: Draws = 3,
+    rounds: Rounds = 4,
+    model: shared.MovedModel = None,
+    remote_code: shared.RemoteCode = False,
+    memory: shared.Memory = None,
+    device: shared.Device = None,
+    device_map: shared.DeviceMap = False,
+    tensor_parallel: shared.TensorParallel = 1,
+    pipeline_parallel: shared.PipelineParallel = 1,
+    expert_parallel: shared.ExpertParallel = False,
+    vllm: shared.Vllm = "{}",
+    as_json: shared.Json = False,
+) -> None:
+    """Keep only some experts a layer for an axis, and measure what that costs."""
+    from lesion.records.keeping import Kept
+    from lesion.report.keeping import show_kept
+
+    how = shared.engine_options(memory, device, device_map, tensor_parallel, pipeline_parallel, expert_parallel, vllm)
+    found = lesion.load(folder).keep(axis, count, passes or (), items, draws, rounds, model, remote_code, **how)
+    shared.answer(Kept.model_validate(found), as_json, show_kept)
 
 
 def prune(

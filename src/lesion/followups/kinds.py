@@ -7,6 +7,7 @@ from typing import Any
 from lesion.engines.protocol import Engine
 from lesion.execution.run import Run
 from lesion.followups import dose, injection, scan
+from lesion.followups.keep import design as keep
 from lesion.records.followup import Experiment, FollowUpResult, Observation
 
 
@@ -30,5 +31,6 @@ FOLLOW_UPS = {
     "dose": FollowUp(dose.summary, dose.findings),
     "scan": FollowUp(scan.summary, scan.findings),
     "inject": FollowUp(injection.summary, observe=injection.observe),
+    "keep": FollowUp(keep.summary),
     "trace": FollowUp(_costliest_part),
 }

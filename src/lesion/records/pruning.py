@@ -2,6 +2,7 @@
 
 from lesion.core.experts import ExpertSet
 from lesion.records.base import Record
+from lesion.records.keeping import Kept
 
 
 class Proof(Record):
@@ -33,3 +34,5 @@ class Pruned(Record):
     """Kept although they are in the family, to make the counts equal."""
     draft_layers_dropped: bool
     proof: Proof | None
+    kept: Kept | None = None
+    """The choice and its held-out cost, if experts were kept for an axis."""

@@ -1,4 +1,4 @@
-"""Figures of dose, scan and injection."""
+"""Figures of dose, scan, injection and keep."""
 
 from collections.abc import Sequence
 
@@ -13,9 +13,11 @@ from lesion.report.drawing import BLUE, GREEN, GREY, ORANGE, errors, panels, sho
 
 
 def followup_figure(result: FollowUpResult) -> Figure:
-    title = f"{result.kind.capitalize()} of {result.family} in {result.pass_name} (exploratory)"
-    figure, (plot,) = panels([title], 6.5, 2.6, bottom=0.7)
+    subject = f"{result.kind.capitalize()} of {result.family}"
     draw = _curves if any(step.outcome for step in result.steps) else _by_axis
+    if result.kind == "keep":
+        subject, draw = f"{result.settings['keep']} experts a layer kept for {result.settings['for']}", _by_choice
+    figure, (plot,) = panels([f"{subject} in {result.pass_name} (exploratory)"], 6.5, 2.6, bottom=0.7)
     draw(plot, result)
     plot.set(ylabel="effect (nats)" if result.unit == "nats" else "accuracy lost")
     plot.legend()
@@ -42,6 +44,20 @@ def _curves(plot: Axes, result: FollowUpResult) -> None:
     plot.set(xlabel="experts ablated in each layer" if by_size else "layers")
     every = 1 + len(family) // 24
     plot.set_xticks(places[::every], [str(step.at) for step in family][::every])
+
+
+def _by_choice(plot: Axes, result: FollowUpResult) -> None:
+    axes = list(result.steps[0].effects)
+    places, styles = np.arange(len(axes)), {"swaps": ("o", BLUE), "frequency": ("s", ORANGE), "reap": ("^", GREEN)}
+    chosen = [step for step in result.steps if step.series in styles]
+    for index, step in enumerate(chosen):
+        marker, colour = styles[step.series]
+        bars = _bars([step.effects[axis] for axis in axes])
+        plot.errorbar(places + 0.12 * (index - 1.5), *bars, fmt=marker, color=colour, label=f"by {step.series}")
+    for index, step in enumerate(step for step in result.steps if step.series not in styles):
+        effects = [step.effects[axis].effect for axis in axes]
+        plot.plot(places + 0.18, effects, "x", color=GREY, label=None if index else "at random")
+    plot.set_xticks(places, [short(axis) for axis in axes], rotation=90 if len(axes) > 12 else 0)
 
 
 def _by_axis(plot: Axes, result: FollowUpResult) -> None:

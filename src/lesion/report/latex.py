@@ -100,9 +100,10 @@ def _command(character: str) -> str | None:
     """How to write it in LaTeX's default fonts, if they have it."""
     if character in ESCAPES or character.isascii():
         return ESCAPES.get(character, character)
-    letter, *marks = unicodedata.normalize("NFD", character)
-    if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in ACCENTS:
-        return f"\\{ACCENTS[marks[0]]}{{{letter}}}"
+    parts = unicodedata.normalize("NFD", character)
+    letter, mark = parts[0], parts[1:]
+    if letter.isascii() and letter.isalpha() and mark in ACCENTS:
+        return f"\\{ACCENTS[mark]}{{{letter}}}"
     return None
 
 

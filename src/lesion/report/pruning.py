@@ -4,6 +4,7 @@ from lesion.core.experts import pairs
 from lesion.core.sizes import show_bytes
 from lesion.records.pruning import Pruned
 from lesion.report.console import say
+from lesion.report.keeping import show_kept
 
 
 def findings(pruned: Pruned) -> list[str]:
@@ -31,6 +32,8 @@ def findings(pruned: Pruned) -> list[str]:
 
 
 def show_pruned(pruned: Pruned) -> None:
+    if pruned.kept:
+        show_kept(pruned.kept)
     say(f"Wrote {pruned.out}, which transformers loads with from_pretrained.")
     for line in findings(pruned):
         say(line)

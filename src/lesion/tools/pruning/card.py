@@ -7,7 +7,9 @@ from huggingface_hub import ModelCardData, metadata_load
 from yaml import YAMLError
 
 from lesion.core.experts import spans
+from lesion.records.keeping import Kept
 from lesion.records.pruning import Pruned
+from lesion.report.keeping import LEGEND, conclusions, cost_table
 from lesion.report.markdown import escaped, markdown_table
 from lesion.report.pruning import findings
 
@@ -27,14 +29,20 @@ def write_card(path: Path, pruned: Pruned) -> None:
         f"---\n{header.to_yaml()}\n---",
         f"# {escaped(source)} with {pruned.experts_after} of {pruned.experts_before} experts",
         f"Made from {escaped(source)}{commit} with `lesion prune`, without training. The source's licence applies.",
-        *(f"- {line}" for line in findings(pruned)),
+        "\n".join(f"- {line}" for line in findings(pruned)),
         "## Held-out cost",
-        "Not measured. Test the model on your own tasks before you rely on it.",
+        *_held_out(pruned.kept),
         "## Experts removed",
         "These are the source's numbers. The experts that remain keep their order, and are numbered from 0.",
         markdown_table(["Layer", "Experts"], dropped),
     ]
     path.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+
+def _held_out(kept: Kept | None) -> list[str]:
+    if kept is None:
+        return ["Not measured. Test the model on your own tasks before you rely on it."]
+    return [markdown_table(*cost_table(kept)), LEGEND, *map(escaped, conclusions(kept))]
 
 
 def _inherited(path: Path) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from lesion.core.requests import Floats
 from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.protocol import Options
 from lesion.metrics.tokens import encode
+from lesion.records.keeping import Kept
 from lesion.records.pruning import Pruned
 from lesion.tools.one_file import read_one
 from lesion.tools.pruning import fitting, proof, writing
@@ -35,10 +36,20 @@ class Settings:
             raise LesionError("--data is the text that --fit weighs experts on. Give --fit too, or neither.")
 
 
-def prune(checkpoint: Checkpoint, family: ExpertSet, out: Path, settings: Settings) -> Pruned:
-    layout, options, progress = checkpoint.routers.layout, settings.options, settings.progress
+def require_possible(checkpoint: Checkpoint, out: Path) -> None:
+    """What can be told before the experts are known, and before any weight is fetched."""
     writing.require_new(out)
-    fitting.require_prunable(layout)
+    fitting.require_prunable(checkpoint.routers.layout)
+    if checkpoint.scheme and not checkpoint.scheme.can_unpack:
+        raise LesionError(
+            f"{checkpoint.name} cannot be pruned: lesion does not know how {checkpoint.quantization} stores weights. "
+            "Prune the model that it was made from, and quantize the result."
+        )
+
+
+def prune(checkpoint: Checkpoint, family: ExpertSet, out: Path, settings: Settings, kept: Kept | None = None) -> Pruned:
+    layout, options, progress = checkpoint.routers.layout, settings.options, settings.progress
+    require_possible(checkpoint, out)
     count = fitting.count_to_drop(layout, family, settings.fit)
     left = layout.experts - count
     _require_understood(checkpoint)
@@ -81,6 +92,7 @@ def prune(checkpoint: Checkpoint, family: ExpertSet, out: Path, settings: Settin
             spared=from_pairs(pairs(family) - pairs(dropped)),
             draft_layers_dropped=bool(drafts),
             proof=proof.prove(folder, reference, checkpoint.remote_code) if reference else None,
+            kept=kept,
         )
         write_card(folder / "README.md", pruned)
     return pruned
@@ -88,11 +100,6 @@ def prune(checkpoint: Checkpoint, family: ExpertSet, out: Path, settings: Settin
 
 def _require_understood(checkpoint: Checkpoint) -> None:
     """Every stored tensor must have its place and its size, or the cut could miss one."""
-    if checkpoint.scheme and not checkpoint.scheme.can_unpack:
-        raise LesionError(
-            f"{checkpoint.name} cannot be pruned: lesion does not know how {checkpoint.quantization} stores weights. "
-            "Prune the model that it was made from, and quantize the result."
-        )
     _ = checkpoint.inventory
 
 
