@@ -68,7 +68,7 @@ class Campaign:
             if self.workload.proposing and self.meter.spent + owed + 2 * search.allowance > self.budget + search.spent:
                 self._record(search, "unsearched")
                 continue
-            search.run(reserve=DRAWS + CURVE_POINTS)
+            search.run(DRAWS + CURVE_POINTS, may_give_up=self.workload.proposing)
             outcome, random_means = assess(search)
             self._record(search, outcome, random_means)
             if outcome == "promising" or not self.workload.proposing:

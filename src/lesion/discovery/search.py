@@ -22,7 +22,8 @@ START_PART, LEAST_START = 1 / 24, 6
 """Of the allowed experts. Effects add up far more than linearly, so a search that starts small stays small."""
 CAUTION = 0.5
 """Standard errors by which a toggle is taken to be worse than its guess."""
-PATIENCE, MOST_STEPS = 4, 60
+PATIENCE, FAIR_TRIAL, MOST_STEPS = 4, 3, 60
+"""Steps: failures in a row that end a search, those before it may give up, and the most it takes."""
 LEAST_GAIN = 0.002
 PARTS_SHARE = 0.12
 """Of the allowance, for restoring each member alone."""
@@ -45,13 +46,14 @@ class Search:
     def score(self) -> float:
         return float(self._scores([self.members], self.split.held_back)[0])
 
-    def run(self, reserve: int) -> None:
+    def run(self, reserve: int, may_give_up: bool = False) -> None:
         """Leaves enough of the allowance to measure the members' parts, and `reserve` sets on the held-back texts."""
         before = self.meter.spent
         limit = before - self.spent + self.allowance - reserve * self.split.size(self.split.held_back)
         self.meter.effects([self.members], self.split.held_back)
-        self._climb(limit)
-        self._trim(limit)
+        self._climb(limit, may_give_up)
+        if not (may_give_up and self._is_hopeless()):
+            self._trim(limit)
         self.spent += self.meter.spent - before
 
     def parts(self) -> Floats:
@@ -64,12 +66,14 @@ class Search:
         rows = self.meter.effects(sets, sample)
         return [self.target.measurement(len(members), row) for members, row in zip(sets, rows, strict=True)]
 
-    def _climb(self, limit: int) -> None:
+    def _climb(self, limit: int, may_give_up: bool) -> None:
         """Improve the family until nothing helps, or the meter would pass `limit`."""
         guide, reach, misses, refused = self._guide(), max(4, len(self.members) // 2), 0, set[int]()
         for step in range(1, MOST_STEPS + 1):
             closing = self._parts_cost(len(self.members) + reach + 1)
             if misses == PATIENCE or self.meter.spent + guide.cost(step) + self._check_cost() + closing > limit:
+                return
+            if may_give_up and step > FAIR_TRIAL and self._is_hopeless():
                 return
             toggles = self._toggles(guide.guess(self.members, step), reach, refused)
             if made := self._try(toggles):
@@ -88,6 +92,10 @@ class Search:
             gains = self.objective(without, size - 1) - self.objective(effects, size)
             if not self._try([sorted(self.members)[at] for at in ranking(gains)[: size - 1] if gains[at] > 0]):
                 return
+
+    def _is_hopeless(self) -> bool:
+        (measured,) = self.measure([self.members])
+        return measured.on_target < max(self.space.least_effect / 3, measured.worst_off_target)
 
     def _guide(self) -> Guide:
         if self.meter.probe.gradients:
