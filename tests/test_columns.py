@@ -123,6 +123,7 @@ def test_conversations(tmp_path, row, keys):
 def test_conversations_that_cannot_be_scored(tmp_path):
     pool = read_rows(tmp_path, [{"messages": TURNS[:1]}, {"messages": []}, {"system": "Be kind.", "messages": TURNS}])
     assert pool.empty == 2 and [turn["role"] for turn in pool.items[0].messages] == ["system", "user", "assistant"]
+    assert "`weight`" in read_rows(tmp_path, [[TURNS[0], TURNS[1] | {"weight": 0}]]).read_as
     for turn, message in (({"role": "bob", "content": "x"}, "role 'bob'"), ("Hi", "a turn should be")):
         with pytest.raises(lesion.LesionError, match=f"row 1: .*{message}"):
             read_rows(tmp_path, [{"messages": [turn, *TURNS]}])
@@ -149,8 +150,7 @@ def test_one_table_for_all_axes_in_any_letter_case(tmp_path):
     drawn = draw(study_of(tmp_path, {"path": "all.csv", "axis": "LANGUAGE"}))
     assert sorted(texts(drawn["atlas", "en"]) + texts(drawn["test", "en"])) == sorted(f"en {n}" for n in range(20))
     assert [text.replace("en", "de") for text in texts(drawn["test", "en"])] == texts(drawn["test", "de"])
-    assert "20 of 61 rows" in drawn["test", "de"].summary.read_as
-    assert "`language`: EN (20), fr (20), blank (1)" in drawn["test", "de"].summary.read_as
+    assert "Rows not used: fr (20), blank (1)." in drawn["test", "de"].summary.read_as
     with pytest.raises(lesion.LesionError, match="no row whose `language` is 'fra'. Did you mean 'fr'"):
         draw(study_of(tmp_path, {"path": "all.csv", "axis": "language"}, axes=("en", "fra")))
 

@@ -1,6 +1,7 @@
 """A source as items, in a seeded order."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -14,7 +15,7 @@ from lesion.study.readers.hub import HubSet, open_hub
 from lesion.study.readers.local import LocalFiles, find_files
 from lesion.study.readers.rows import Row, column_name
 from lesion.study.reading import choose_reading, is_header, listed
-from lesion.study.scanning import Counts, Kept, Numbering, Room, Scan, Selection
+from lesion.study.scanning import Counts, Kept, Numbering, Room, Scan, Selection, as_label
 from lesion.study.schema import Study
 from lesion.study.section import FEWEST_ITEMS
 from lesion.study.source import Source
@@ -70,7 +71,11 @@ def read_pool(study: Study, source: Source, room: Room | None = None, numbering:
     items, rows = [item for item, _ in distinct.values()], [row for _, row in distinct.values()]
     identity.assign_ids(items, rows)
     grouped_by = identity.assign_groups(items, rows, source, columns, scan.reading.columns.get("context"))
-    notes = [AS_DOCUMENTS] if opened.are_documents and grouped_by == "group" else _notes(scan, selection, grouped_by)
+    if opened.are_documents and grouped_by == "group":
+        notes = [AS_DOCUMENTS]
+    else:
+        axes = {as_label(axis) for members in study.domains.values() for axis in members}
+        notes = _notes(scan, selection, items, grouped_by, axes)
     size = len(items) if scan.is_whole else counts.items - counts.repeated - counts.other_script
     return Pool(
         label=source.label,
@@ -135,15 +140,23 @@ def _none_chosen(source: Source, selection: Selection) -> LesionError:
     )
 
 
-def _notes(scan: Scan, selection: Selection, grouped_by: str) -> list[str]:
+def _notes(scan: Scan, selection: Selection, items: list[Item], grouped_by: str, axes: set[str]) -> list[str]:
     source, notes = scan.source, [scan.reading.described()]
-    if source.where:
-        chosen_by = " and ".join(f"`{column}` is {' or '.join(values)}" for column, values in source.where.items())
-        notes.append(f"The {selection.chosen:,} of {selection.seen:,} rows whose {chosen_by}.")
-    for column, others in selection.others.items():
-        shown = [f"{value or 'blank'} ({count:,})" for value, count in others.most_common(MOST_SHOWN)]
-        more = ", …" if len(others) > MOST_SHOWN else ""
-        notes.append(f"Other values of `{column}`: {', '.join(shown)}{more}.")
+    turn_keys = {
+        key: None for item in items for turn in item.messages for key in turn if key not in ("role", "content")
+    }
+    if turn_keys:
+        notes.append(f"Left to the chat template: the turns' {listed(list(turn_keys))}.")
+    for column, values in source.where.items():
+        is_axis = column == source.axis
+        notes.append(f"Axes from `{column}`." if is_axis else f"Only rows whose `{column}` is {' or '.join(values)}.")
+        others = selection.others.get(column_name(column), Counter()).most_common()
+        strays = [
+            f"{value or 'blank'} ({count:,})" for value, count in others if not (is_axis and as_label(value) in axes)
+        ]
+        if strays:
+            more = ", …" if len(strays) > MOST_SHOWN else ""
+            notes.append(f"Rows not used: {', '.join(strays[:MOST_SHOWN])}{more}.")
     if scan.counts.other_script:
         notes.append(f"Rows not in the script {source.script}: {scan.counts.other_script:,}.")
     ids = f"Ids from {listed(scan.id_columns)}" if scan.id_columns else "Numbered in order"

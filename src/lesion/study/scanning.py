@@ -172,7 +172,7 @@ def _lift(fields: Fields, name: str) -> None:
 
 
 @lru_cache(maxsize=4096)
-def _label(value: str) -> str:
+def as_label(value: str) -> str:
     """As typed by hand: in any case or width, perhaps with a full stop."""
     return unicodedata.normalize("NFKC", value).casefold().removesuffix(".")
 
@@ -190,7 +190,7 @@ class Selection:
 
     def rows(self, rows: Iterable[Row]) -> Iterable[Row]:
         wanted = {
-            column_name(column): {_label(as_key(value)) for value in values}
+            column_name(column): {as_label(as_key(value)) for value in values}
             for column, values in self.source.where.items()
         }
         dotted = [column_name(name) for name in self.source.named_columns if "." in name]
@@ -211,7 +211,7 @@ class Selection:
     def _chooses(self, row: Row, wanted: dict[str, set[str]]) -> bool:
         for column, values in wanted.items():
             value = as_key(row.fields.get(column))
-            if _label(value) not in values:
+            if as_label(value) not in values:
                 others = self.others.setdefault(column, Counter())
                 if value[:60] in others or len(others) < MOST_NAMES:
                     others[value[:60]] += 1
