@@ -149,3 +149,10 @@ def test_only_the_paper_preset_registers_the_papers_null():
     paper = registered.pop("paper")
     assert (paper["controls"]["random_draws"], paper["rules"]["band"]) == (10, "paper")
     assert not any("random_draws" in each["controls"] or "rules" in each for each in registered.values())
+
+
+def test_the_default_preset_discovers_unless_families_are_given():
+    study = preset("languages")
+    assert (study.hypotheses, study.families.method) == ("discover", "search")
+    given = tomllib.loads(render("languages", "some/model", Sources(None, ""), given="families.json"))
+    assert lesion.Study(**given).hypotheses == ["en", "ar", "zh", "es"]
