@@ -18,6 +18,7 @@ from lesion.engines.protocol import Options
 from lesion.execution.ranks import Ranks
 from lesion.followups import dose, injection, scan
 from lesion.followups.evaluation import current_result, write_result
+from lesion.followups.keep import design as keeping
 from lesion.followups.subject import Subject, subjects
 from lesion.records.followup import Experiment
 from lesion.records.migration import Json
@@ -112,6 +113,35 @@ class Audit:
     ) -> list[Json]:
         """The family's strongest members forced on, or with `strength`, all of it favoured."""
         return self._follow_up(partial(injection.design, strength=strength, count=count), family, **where)
+
+    def keep(
+        self,
+        axis: str,
+        keep: int,
+        passes: str | Sequence[str] = (),
+        items: int | None = None,
+        draws: int = keeping.DRAWS,
+        rounds: int = keeping.ROUNDS,
+        model: PathLike | None = None,
+        trust_remote_code: bool = False,
+        progress: bool = True,
+        **options: Any,
+    ) -> Json:
+        """Keep only `keep` experts a layer for an axis, and measure the cost on every axis beside other choices."""
+        request = keeping.Request(axis, keep, [passes] if isinstance(passes, str) else passes, items, draws, rounds)
+        request.check(self._folder.registered())
+        how = Options.of(**options)
+        from lesion.execution.executor import execute
+        from lesion.followups.keep import running
+        from lesion.followups.running import ModelPlace
+
+        def work(executor: "Executor") -> None:
+            running.keep(executor, request, ModelPlace(None if model is None else os.fspath(model), trust_remote_code))
+            if self._folder.verdict.exists():
+                self._write_page()
+
+        execute(self._folder, how, _shown(progress), work)
+        return running.read_kept(self._folder, request).as_json()
 
     def confirm(
         self,

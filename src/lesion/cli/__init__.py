@@ -22,7 +22,7 @@ for command in (
     *(auditing.demo, auditing.init, auditing.check, auditing.run),
     *(following.dose, following.scan, following.inject, following.confirm),
     *(reading.families, reading.report, reading.verify, reading.compare),
-    pruning.prune,
+    *(pruning.keep, pruning.prune),
     auditing.calibrate,
 ):
     app.command()(command)

@@ -16,8 +16,6 @@ class Grade:
 
 
 UNPARSED = Grade(0.0, unparsed=True)
-VERSION = 2
-"""Raise it whenever a built-in grader can give a reply another grade: two versions must not meet in one effect."""
 
 
 def choice(item: Item, output: str) -> Grade:

@@ -26,8 +26,16 @@ def _with_band(study: Json) -> Json:
     return study | {"rules": study["rules"] | {"band": "paper"}}
 
 
+def _with_fault(model: Json) -> Json:
+    """Such a run's figures are wrong, and all that shows its precision must say so."""
+    if model["engine"] == "transformers" and "nvfp4" in (model["quantization"] or ""):
+        return model | {"quantization": f"{model['quantization']}, READ WITHOUT ITS EXPERTS' SCALES: redo this run"}
+    return model
+
+
 def _run(run: Json) -> Json:
-    return run | {"study": _with_band(run["study"])}
+    inputs = run["inputs"] | {"model": _with_fault(run["inputs"]["model"])}
+    return run | {"study": _with_band(run["study"]), "inputs": inputs}
 
 
 def _registration(registration: Json) -> Json:
@@ -35,6 +43,7 @@ def _registration(registration: Json) -> Json:
     load_matched, asked = rest.pop("load_matched_draws"), study["controls"]["load_matched"]
     passes = [name for name in study["passes"] if asked is True or name in (asked or ())]
     return rest | {
+        "model": _with_fault(registration["model"]),
         "study": study,
         "rules": study["rules"],
         "targets": {axis: [axis] for axis in registration["families"]},

@@ -10,6 +10,7 @@ from lesion.records.base import Record
 from lesion.records.followup import FollowUpResult
 from lesion.records.registration import Registration
 from lesion.records.verdict import Effect, PassResult, Verdict
+from lesion.report import discovery
 from lesion.report.results import Results
 
 Row = Mapping[str, object]
@@ -20,7 +21,7 @@ def all_tables(results: Results) -> dict[str, pd.DataFrame]:
     """Those that have rows."""
     verdict = results.verdict
     families = {name: family.passes for name, family in verdict.families.items()}
-    rows = {
+    rows: dict[str, Iterator[Row]] = {
         "verdicts": _verdicts(verdict),
         "passes": _passes(families),
         "members": _members(verdict),
@@ -33,6 +34,8 @@ def all_tables(results: Results) -> dict[str, pd.DataFrame]:
         "failures": _failures(verdict),
         "followups": (row for name, result in results.followups.items() for row in _followup(name, result)),
     }
+    if verdict.discovery:
+        rows |= {name: iter(each) for name, each in discovery.tables(verdict.discovery).items()}
     frames = {name: pd.DataFrame(list(each)) for name, each in rows.items()}
     return {name: frame for name, frame in frames.items() if len(frame)}
 

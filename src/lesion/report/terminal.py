@@ -12,7 +12,7 @@ from lesion.followups.kinds import FOLLOW_UPS
 from lesion.records.answers import ComparedRuns, Estimate, FoundFamilies, Rate, Stop, Verification, WrittenStudy
 from lesion.records.followup import FollowUpResult
 from lesion.records.verdict import Effect, PassResult, Verdict
-from lesion.report import wording
+from lesion.report import discovery, wording
 from lesion.report.console import as_text, say, table, with_interval
 
 
@@ -49,7 +49,13 @@ def show_verdict(verdict: Verdict, folder: Path) -> None:
         say(f"{family.verdict}: {wording.headline(name, family)}")
         for at, result in family.passes.items():
             say(f"  In {at} ({wording.sources(verdict, at, result)}) {wording.reason(result)}.")
-    say(f"\nOperator: {verdict.operator}. Critical experts kept out: {in_words(verdict.critical) or 'none'}.")
+    say("")
+    for sentence in discovery.sentences(verdict.discovery) if verdict.discovery else ():
+        say(sentence)
+    say(f"Precision: {wording.precision(verdict.model)}. Operator: {verdict.operator}.")
+    say(f"Critical experts kept out: {in_words(verdict.critical) or 'none'}.")
+    for use in verdict.critical_use:
+        say(discovery.first_token_sentence(use))
     for caution in wording.cautions(verdict):
         say(caution)
     say(f"Report: {folder / 'report.html'}")
