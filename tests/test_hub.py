@@ -1,5 +1,6 @@
 """The real `datasets` loader, on folders. The Hub itself is mocked."""
 
+import shutil
 import tomllib
 from collections import Counter
 from types import SimpleNamespace
@@ -10,11 +11,12 @@ import huggingface_hub
 import pandas as pd
 import pytest
 from sources import draw, read, study_of, texts
-from studies import write_rows
+from studies import planted_study, write_rows
 
 import lesion
 from lesion.items.pools import cannot_run, read_pools
 from lesion.metrics import sandbox
+from lesion.planted.model import AXES
 from lesion.study.hub import check_names
 from lesion.study.presets import PRESETS, Sources, render
 
@@ -156,3 +158,27 @@ def test_the_default_preset_discovers_unless_families_are_given():
     assert (study.hypotheses, study.families.method) == ("discover", "search")
     given = tomllib.loads(render("languages", "some/model", Sources(None, ""), given="families.json"))
     assert lesion.Study(**given).hypotheses == ["en", "ar", "zh", "es"]
+
+
+def test_a_run_resumes_without_its_data_set_and_after_an_edit_to_an_undrawn_row(planted, tmp_path):
+    for axis in AXES:
+        (tmp_path / axis).mkdir()
+        shutil.copy(planted[0] / "atlas" / f"{axis}.jsonl", tmp_path / axis / "test.jsonl")
+        shutil.copy(planted[0] / "short" / f"{axis}.jsonl", tmp_path)
+    study = planted_study(
+        tmp_path,
+        model=planted[0] / "model",
+        atlas={"data": {"hub": "{axis}"}, "items": 8},
+        passes={"short": {"data": "{axis}.jsonl", "items": 8}},
+        controls={"random_draws": 3, "load_matched": False, "critical_screen": False},
+    )
+    drawn = set(texts(draw(study)["short", AXES[0]]))
+    lesion.run(study, out=tmp_path / "run", until="atlas", progress=False)
+    for axis in AXES:
+        shutil.rmtree(tmp_path / axis)
+    path = tmp_path / f"{AXES[0]}.jsonl"
+    undrawn = next(item.text for item in read(path).items if item.text not in drawn)
+    path.write_text(path.read_text().replace(undrawn, undrawn[3:]))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        assert len(lesion.run(study, out=tmp_path / "run", progress=False).scores)
