@@ -1,4 +1,7 @@
+import atexit
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,9 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+# Never the user's cache, and one too small for any entry: a test that compares two runs must compute both.
+os.environ |= {"LESION_CACHE": tempfile.mkdtemp(), "LESION_CACHE_SIZE": "1KB"}
+atexit.register(shutil.rmtree, os.environ["LESION_CACHE"], ignore_errors=True)
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
