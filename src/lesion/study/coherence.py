@@ -53,7 +53,7 @@ def _check_discovery(study: "Study") -> None:
         raise LesionError('`hypotheses = "discover"` finds its own families. Leave out `method` and `given`.')
     if study.atlas is None:
         raise LesionError('`hypotheses = "discover"` needs text to search. Add an [atlas].')
-    mapped, tested = set(study.axes_of(ATLAS)), set()
+    mapped, tested = set(study.axes_of(ATLAS)), set[str]()
     for name in study.passes:
         compared = [mapped.intersection(axes, study.axes_of(name)) for axes in study.domains.values()]
         if max(map(len, compared)) < 2:
