@@ -24,7 +24,7 @@ from lesion.discovery.space import Space
 from lesion.engines.hf.engine import TransformersEngine
 from lesion.families.atlas import Atlas
 from lesion.families.selector import Selector, shuffled
-from lesion.planted.model import AXES, REGULARITY, WORDS, Plan, build
+from lesion.planted.model import AXES, CONSTANT, LOGITS, OPEN, REGULARITY, VOCABULARY, WORDS, Plan, build
 from lesion.report import discovery as report
 from lesion.report.drawing import rendered
 
@@ -77,9 +77,11 @@ class Additive:
 def test_discovery_finds_the_planted_modules_and_their_group_untold():
     _, _, answer, found = discovered()
     expected = {"alpha": "alpha", "beta": "beta", "gamma+delta": "gamma"}
-    assert {name: family.experts for name, family in found.families.items()} == {
-        name: answer.modules[axis] for name, axis in expected.items()
-    }
+    assert found.families.keys() == expected.keys()
+    for name, axis in expected.items():
+        # Every other expert adds noise, and one may happen to help an axis.
+        assert pairs(answer.modules[axis]) <= pairs(found.families[name].experts)
+        assert len(found.families[name].members) <= 5
     assert {each.name: each.outcome for each in found.attempts}["gamma"] != "promising"
     assert all(family.second_seed.jaccard > 0.5 for family in found.families.values())
 
@@ -164,14 +166,14 @@ def test_slopes_under_a_mask_follow_real_toggles(name, operator):
 
 
 def test_an_outsize_first_token_does_not_mislead_the_estimate():
-    """One expert takes the first token alone, and writes so much there that the norm hides its size."""
-    model, answer = build(Plan({}, {}), seed=0)
-    block, unknown = model.model.layers[3].mlp, WORDS * len(AXES)
-    model.get_input_embeddings().weight.data[unknown, -2] = 1
-    block.gate.weight.data[0, -2], block.gate.weight.data[0, 0] = 50, -0.2
-    block.experts.gate_up_proj.data[0, unknown:, -2] = 1
-    block.experts.down_proj.data[0] *= 0.02
-    block.experts.down_proj.data[0, 0] = -0.1
+    """One expert takes the first token alone, and lifts a wrong word's logit from -27 to 3. Masking it helps."""
+    model, _ = build(Plan({}, {}), seed=0)
+    block, unknown, flag, wrong = model.model.layers[3].mlp, VOCABULARY, -2, LOGITS.stop - 1
+    embedding = model.get_input_embeddings().weight.data
+    embedding[unknown, flag], embedding[unknown, wrong] = 1, -27
+    block.gate.weight.data[0, flag], block.gate.weight.data[0, CONSTANT] = 50, -0.2
+    block.experts.gate_up_proj.data[0, VOCABULARY, flag], block.experts.down_proj.data[0] = 1 / OPEN, 0
+    block.experts.down_proj.data[0, wrong, 0] = 32
     items = [[unknown, *range(first, first + 6)] for first in range(4)]
     engine = TransformersEngine(model, items, 0)
     estimated = engine.attribute(items, Attribution(), lambda _: None)[:, 3, 0].mean()

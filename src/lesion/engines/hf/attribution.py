@@ -59,12 +59,18 @@ def require_support(routers: Routers) -> None:
         )
 
 
+def batch_budget(runner: Runner, room: int) -> int:
+    """Tokens in one batch. A power of two, so that a little more free memory moves no estimate."""
+    kept_per_token = 2 * len(runner.routers.layers) * footprint(runner.model, runner.routers).work_per_token
+    fitting = max(1, min(MOST_TOKENS[runner.device.type], room // kept_per_token))
+    return 1 << (fitting.bit_length() - 1)
+
+
 def attribute(
     runner: Runner, texts: Sequence[Sequence[int]], asked: Attribution, room: int, advance: Advance
 ) -> Floats:
     layout = runner.routers.layout
-    kept_per_token = 2 * len(runner.routers.layers) * footprint(runner.model, runner.routers).work_per_token
-    budget = max(1, min(MOST_TOKENS[runner.device.type], room // kept_per_token))
+    budget = batch_budget(runner, room)
     effects = np.zeros((len(texts), len(layout.layers), layout.experts))
     with ExitStack() as stack:
         for weight in runner.model.parameters():
