@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 import lesion
 from lesion.cli import options as shared
+from lesion.core.errors import LesionError
 
 Passes = Annotated[
     list[str] | None,
@@ -46,33 +47,61 @@ def keep(
 
 
 def prune(
-    model: Annotated[str, Argument(help="A Hub id or a folder.")],
+    source: Annotated[str, Argument(metavar="MODEL|DIR", help="A Hub id, a model's folder, or a run folder.")],
     out: Annotated[Path, Option(help="A new folder for the checkpoint.")],
     drop: Annotated[
-        str, Option(metavar="FAMILY", help="A family's file, pairs such as 5.4,23.21, or 3,7 for every layer.")
-    ],
+        str | None,
+        Option(metavar="FAMILY", help="A family's file or name, pairs such as 5.4,23.21, or 3,7 for every layer."),
+    ] = None,
     fit: Annotated[
         Literal["pad", "trim"] | None, Option(help="If layers would lose unequal counts: drop more experts, or fewer.")
     ] = None,
     data: Annotated[str | None, Option(metavar="FILE", help="With --fit: text to weigh the experts on.")] = None,
+    axis: Annotated[str | None, Option("--for", metavar="AXIS", help="Keep the experts that this axis needs.")] = None,
+    count: Annotated[int | None, Option("--keep", help="With --for: experts a layer.")] = None,
+    passes: Passes = None,
+    items: Items = None,
+    draws: Draws = 3,
+    rounds: Rounds = 4,
     proof: Annotated[bool, Option(help="Check on a few texts that the result equals the mask.")] = True,
-    revision: str = "main",
+    revision: Annotated[str, Option(help="Of a Hub model.")] = "main",
+    model: shared.MovedModel = None,
+    remote_code: shared.RemoteCode = False,
     memory: shared.Memory = None,
     device: shared.Device = None,
     device_map: shared.DeviceMap = False,
-    remote_code: shared.RemoteCode = False,
+    tensor_parallel: shared.TensorParallel = 1,
+    pipeline_parallel: shared.PipelineParallel = 1,
+    expert_parallel: shared.ExpertParallel = False,
+    vllm: shared.Vllm = "{}",
     as_json: shared.Json = False,
 ) -> None:
     """Write a smaller checkpoint that stock transformers loads."""
-    from lesion.engines.checkpoint import Checkpoint
+    if (drop is None) == (axis is None) or (axis is None) != (count is None):
+        raise LesionError("Give either --drop FAMILY, or a run folder with --for AXIS and --keep N.")
+    if axis is not None and fit:
+        raise LesionError("--fit goes with --drop: --keep leaves equal counts already.")
+    if drop is not None and (passes or items):
+        raise LesionError("--pass and --items go with --for, which measures the held-out cost.")
+    how = shared.engine_options(memory, device, device_map, tensor_parallel, pipeline_parallel, expert_parallel, vllm)
+
     from lesion.engines.protocol import Options
+    from lesion.followups.running import ModelPlace
+    from lesion.records.keeping import Kept
     from lesion.report.progress import ShownProgress
     from lesion.report.pruning import show_pruned
-    from lesion.tools.named_experts import named_experts
     from lesion.tools.pruning import prune as pruning
+    from lesion.tools.pruning.source import Source
 
-    options = Options.of(memory, device=device, device_map=device_map)
-    settings = pruning.Settings(fit, data, prove=proof, options=options, progress=ShownProgress())
-    checkpoint = Checkpoint(model, revision, remote_code=remote_code)
-    pruned = pruning.prune(checkpoint, named_experts(drop, checkpoint.routers.layout), out, settings)
-    shared.answer(pruned.model_dump(mode="json"), as_json, lambda _: show_pruned(pruned))
+    settings = pruning.Settings(
+        fit, data, proof, Options.of(memory, device=device, device_map=device_map), ShownProgress()
+    )
+    opened = Source.open(source, revision, ModelPlace(model and str(model), remote_code), must_be_run=drop is None)
+    if axis is None or count is None:
+        pruned = pruning.prune(opened.checkpoint, opened.family(drop or ""), out, settings)
+    else:
+        pruning.require_possible(opened.checkpoint, out)  # before the long work of choosing
+        found = lesion.load(source).keep(axis, count, passes or (), items, draws, rounds, model, remote_code, **how)
+        kept = Kept.model_validate(found)
+        pruned = pruning.prune(opened.checkpoint, kept.experts, out, settings, kept)
+    shared.answer(pruned, as_json, show_pruned)
