@@ -10,7 +10,6 @@ from lesion.records.run import Model
 from lesion.records.verdict import Change, FamilyResult, PassResult, Verdict
 
 MOST_AXES_NAMED = 12
-ENOUGH_DRAWS = 39
 LARGE_PART = 0.25
 """Of an effect, to be put down to failed answers."""
 
@@ -122,9 +121,8 @@ def _what_would_settle(result: PassResult) -> str:
     if result.no_room:
         return f"Having no room to fall, {_axes(result.no_room)} cannot count as spared: that needs easier items"
     if result.items_to_settle is None:
-        if len(result.null_effects) < ENOUGH_DRAWS:
-            return "More items are unlikely to settle it; more random draws may"
-        return "It lies so near a threshold that more items are unlikely to settle it"
+        draws = plural(len(result.null_effects), "random draw")
+        return f"More items alone are unlikely to settle it: it lies too near a threshold for {draws}"
     needed = f"{float(f'{result.items_to_settle:.2g}'):,.0f}"  # it is only an extrapolation
     if result.items_available is not None and result.items_available < result.items_to_settle:
         return f"The corpus is too small to settle it: it has {result.items_available:,} items of some {needed} needed"
