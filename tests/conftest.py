@@ -46,3 +46,20 @@ def finished(planted, tmp_path_factory):
 
     study = planted_study(planted[0], controls={"shuffled": True})
     return lesion.run(study, out=tmp_path_factory.mktemp("finished") / "run", progress=False)
+
+
+@pytest.fixture
+def copied(finished, tmp_path):
+    import lesion
+
+    return lesion.load(shutil.copytree(finished.path, tmp_path / "copy"))
+
+
+@pytest.fixture
+def small(tmp_path):
+    """The path of a study of a tiny model with random weights."""
+    from architectures import save_tiny
+    from studies import text_study
+
+    save_tiny("qwen3_moe", tmp_path / "model")
+    return text_study(tmp_path)

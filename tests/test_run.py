@@ -27,17 +27,6 @@ def run(study, out, **options):
     return lesion.run(study, out, progress=False, **options)
 
 
-@pytest.fixture
-def small(tmp_path):
-    save_tiny("qwen3_moe", tmp_path / "model")
-    return text_study(tmp_path)
-
-
-@pytest.fixture
-def copied(finished, tmp_path):
-    return lesion.load(shutil.copytree(finished.path, tmp_path / "copy"))
-
-
 def test_the_planted_answer_is_found(planted, finished):
     _, answer = planted
     verdicts = {axis: family["verdict"] for axis, family in finished.verdict["families"].items()}

@@ -20,17 +20,6 @@ from lesion.tools.dry_run import estimate
 FEW = {"random_draws": 12, "load_matched": False}
 
 
-@pytest.fixture
-def small(tmp_path):
-    save_tiny("qwen3_moe", tmp_path / "model")
-    return text_study(tmp_path)
-
-
-@pytest.fixture
-def copied(finished, tmp_path):
-    return lesion.load(shutil.copytree(finished.path, tmp_path / "copy"))
-
-
 def stream(monkeypatch):
     real = memory.footprint
     large = lambda *given: memory.Footprint(**vars(real(*given)) | {"weights": 10**15})  # noqa: E731

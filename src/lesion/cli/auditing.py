@@ -161,9 +161,11 @@ def calibrate(
     """Measure the error rates where the answer is known."""
     from lesion.report.progress import ShownProgress
     from lesion.report.terminal import show_rates
+    from lesion.tools.calibration.discovering import discovery_rates
     from lesion.tools.calibration.pipeline import planted_rates
     from lesion.tools.calibration.rules import coverage, rule_rates
 
     progress = ShownProgress()
-    rates = rule_rates(range(seeds), progress) | coverage(max(1000, 20 * seeds)) | planted_rates(range(seeds), progress)
+    rates = rule_rates(range(seeds), progress) | coverage(max(1000, 20 * seeds))
+    rates |= planted_rates(range(seeds), progress) | discovery_rates(range(seeds), progress)
     answer(rates, as_json, show_rates)

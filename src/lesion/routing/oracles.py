@@ -151,5 +151,7 @@ def routing_kind(model: Any, routers: Routers, ids: Tensor) -> str:
         site.selector(*calls[0][0], **calls[0][1])
     names = [*site.router.state_dict(), *(name for name in site.block.state_dict() if "." not in name)]
     biased = any(mark in name for name in names for mark in ("correction_bias", "expert_bias", "balancing_bias"))
-    traits = ["with a selection bias"] * biased + ["group-limited"] * (layout.active_groups < layout.groups)
+    traits = ["with a selection bias"] if biased else []
+    if layout.active_groups < layout.groups:
+        traits.append("group-limited")
     return ", ".join([", then ".join(steps.names), *traits])
