@@ -1,7 +1,9 @@
 """How close bf16 scores are to fp32, and what the loss of one long item adds to memory.
 
-python benchmarks/numerics.py
+python benchmarks/numerics.py [SHAPE ...]
 """
+
+import sys
 
 import numpy as np
 import torch
@@ -9,16 +11,30 @@ from peer import peer_nll
 from shapes import random_items, random_model
 
 import lesion
+from lesion.engines.hf import engine
+from lesion.engines.hf.fast.recurrent import reference_scans
 from lesion.engines.hf.head import LogitTransform, token_nll
+
+
+SMALLER = {
+    "granite": {},
+    "qwen3": dict(num_hidden_layers=6),
+    "gpt-oss": dict(num_hidden_layers=2),
+    "qwen3.5": dict(num_hidden_layers=4, num_experts=64),
+    "gemma4": dict(num_hidden_layers=6, num_experts=32),
+    "glm4.7": dict(num_hidden_layers=4),
+}
+"""So that fp32 fits."""
 
 
 def accuracy(shape, **overrides):
     model = random_model(shape, **overrides)
-    items = random_items("mixed", 30_000, model.config.vocab_size)
+    items = random_items("mixed", 12_000, model.config.vocab_size)
     ours, again = lesion.nll(model, items, [{}, []])
-    theirs = peer_nll(model, items, 8192)
-    model.float().set_experts_implementation("eager")
-    exact = peer_nll(model, items, 4096)
+    with reference_scans(model):
+        theirs = peer_nll(model, items, 4096)
+        model.float().set_experts_implementation("eager")
+        exact = peer_nll(model, items, 4096)
     errors = [np.abs(each - exact).mean() for each in (ours, theirs)]
     print(
         f"{shape}: mean error against fp32 {errors[0]:.1e} (peer {errors[1]:.1e}); "
@@ -42,7 +58,8 @@ def loss_memory(tokens=8000, vocabulary=262_144, size=4096):
 
 
 if __name__ == "__main__":
-    accuracy("granite")
-    accuracy("qwen3", num_hidden_layers=12)
-    accuracy("command", num_hidden_layers=4, num_experts=16)
+    engine.WORTH_COMPILING = 0
+    for name in sys.argv[1:] or SMALLER:
+        accuracy(name, **SMALLER[name])
+        torch.cuda.empty_cache()
     loss_memory()

@@ -34,19 +34,19 @@ def peer_nll(model, items, budget):
     return torch.cat(results).cpu().numpy()[np.argsort(order)]
 
 
-def peer_rates(model, items, budgets):
-    """Tokens a second at each batch size that fits."""
-    rates = {}
-    for budget in budgets:
+def peer_rate(model, items, budget):
+    """Tokens a second at this batch size, or at the largest half of it that fits."""
+    while True:
+        graphs = counters["stats"]["unique_graphs"]
         try:
-            graphs = counters["stats"]["unique_graphs"]
             seconds = timed(lambda b=budget: peer_nll(model, items, b))[0]
-            if counters["stats"]["unique_graphs"] > graphs:  # compiling is not counted against the peer
-                seconds = timed(lambda b=budget: peer_nll(model, items, b))[0]
         except torch.OutOfMemoryError:
-            break
-        rates[budget] = sum(map(len, items)) / seconds
-    return rates
+            if budget < 1024:
+                raise
+            budget //= 2
+            continue
+        if counters["stats"]["unique_graphs"] == graphs:  # compiling is not counted against the peer
+            return sum(map(len, items)) / seconds
 
 
 def compile_layers(model):

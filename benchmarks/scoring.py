@@ -1,7 +1,7 @@
 """lesion.nll on a GPU, with masks and leak counting on, against stock and compiled transformers and the ceiling.
 
-python benchmarks/scoring.py                        # every shape and case; needs 140 GB and 16 cores
-python benchmarks/scoring.py granite --cases mixed
+python benchmarks/scoring.py                        # every case; needs 80 GB and a core for each shape
+python benchmarks/scoring.py command --cases mixed   # the largest runs alone
 
 Each shape has a process. All first compile, side by side, on a model of a few layers; then each in turn has the GPU to
 itself, and is timed at full depth.
@@ -14,7 +14,7 @@ import traceback
 from contextlib import suppress
 
 import torch
-from peer import compile_layers, peer_nll, peer_rates, timed
+from peer import compile_layers, peer_nll, peer_rate, timed
 from shapes import SHAPES, random_items, random_masks, random_model
 
 import lesion
@@ -30,7 +30,7 @@ CASES = {
     "2k": ("mixed", 2_000, 10, [2048, 8192]),
 }
 """Lengths, tokens, masks, and the batch sizes that the peer tries."""
-FEW_LAYERS = {"gemma4": 6, "qwen3.5": 4, "lfm2": 4, "command": 1}
+FEW_LAYERS = {"gemma4": 6, "qwen3.5": 4, "lfm2": 4, "command": 4}
 """One of each kind. Others need 2."""
 
 
@@ -56,7 +56,7 @@ def sustained_rate(seconds=1.5):
 
 def warm_up(name, options, team):
     """Returns the seconds that lesion's first call took beyond its second, and that the peer took to compile."""
-    model = random_model(name, num_hidden_layers=FEW_LAYERS.get(name, 2))
+    model = random_model(name, num_hidden_layers=FEW_LAYERS.get(name, 2), vocab_size=16384, pad_token_id=None)
     items, masks, _ = work(model, "10k")
     first, second = (timed(lambda: lesion.nll(model, items, masks[:1]))[0] for _ in range(2))
     few = random_items("mixed", 8192, model.config.vocab_size)[:8]
@@ -93,9 +93,11 @@ def measure(name, options, matrix_rate):
         if compiled:
             compile_layers(model)
         peer_nll(model, cases[options.cases[0]][0][:2], 16384)
-        peers.append({case: peer_rates(model, items, budgets) for case, (items, _, budgets) in cases.items()})
+        peers.append(
+            {case: max(peer_rate(model, items, each) for each in sizes) for case, (items, _, sizes) in cases.items()}
+        )
     for case, rate in ours.items():
-        stock, compiled = (max(each[case].values(), default=float("nan")) for each in peers)
+        stock, compiled = (each[case] for each in peers)
         print(
             f"{name:9} {case:5} stock {stock:7,.0f} compiled {compiled:7,.0f} lesion {rate:7,.0f} tok/s "
             f"{rate / max(stock, compiled):.2f}x {rate / ceiling:.0%} of ceiling",
@@ -105,12 +107,14 @@ def measure(name, options, matrix_rate):
 
 def run_shape(name, options, team):
     engine.WORTH_COMPILING = 0  # a study is one long job, however small its batches
+    torch.cuda.set_per_process_memory_fraction(max(0.3, 1 / len(options.shapes)))
     try:
         first, compiling = warm_up(name, options, team)
         print(f"{name:9} first call +{first:.1f} s; the peer compiles in {compiling:.0f} s", flush=True)
     except Exception:  # the others go on
         traceback.print_exc()
     release()
+    torch.cuda.set_per_process_memory_fraction(1.0)
     team.warm.wait()
     with team.alone:
         try:
@@ -125,7 +129,9 @@ def run_shape(name, options, team):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="*", default=list(SHAPES), help=" ".join(SHAPES))
+    parser.add_argument(
+        "shapes", nargs="*", default=[name for name in SHAPES if name != "command"], help=" ".join(SHAPES)
+    )
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
     options, spawn = parser.parse_args(), multiprocessing.get_context("spawn")
     team = argparse.Namespace(
