@@ -15,7 +15,6 @@ from lesion.engines.hf import engine
 from lesion.engines.hf.fast.recurrent import reference_scans
 from lesion.engines.hf.head import LogitTransform, token_nll
 
-
 SMALLER = {
     "granite": {},
     "qwen3": dict(num_hidden_layers=6),

@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -35,6 +36,7 @@ def middling(name, dtype):
     }
     special = architectures.SPECIAL | {
         "granitemoehybrid": architectures.HYBRID | {"mamba_n_heads": 16, "mamba_d_head": 64, "mamba_d_state": 64},
+        "dots3_note_text": {"head_dim": 128, "per_layer_config": {2: {"head_dim": 128}, 3: {"head_dim": 128}}},
         "nemotron_h": architectures.SPECIAL["nemotron_h"] | {"mamba_num_heads": 16, "mamba_head_dim": 64},
     }
     with pytest.MonkeyPatch.context() as patch:
@@ -59,7 +61,7 @@ def compare(name, model, tokens):
     items = random_items("mixed", tokens, model.config.get_text_config().vocab_size)
     masks = random_masks(find_routers(model).layout, 2)
     peer = {}
-    for implementation, budget in (("eager", 512), ("eager", 1024), ("grouped_mm", 1024)):
+    for implementation, budget in (("eager", 1024), ("eager", 512), ("grouped_mm", 1024)):
         try:
             model.set_experts_implementation(implementation)
         except ValueError:  # it has only the one
@@ -69,9 +71,9 @@ def compare(name, model, tokens):
         peer[implementation, budget] = seconds(lambda b=budget: peer_nll(model, items, b))
     best = min(peer, key=peer.get)
     model.set_experts_implementation(best[0])
-    peer_seconds = min(peer[best], seconds(lambda: peer_nll(model, items, best[1])))
     lesion.nll(model, items, masks[:1])
-    ours = seconds(lambda: lesion.nll(model, items, masks)) / len(masks)
+    works = (lambda: peer_nll(model, items, best[1]), lambda: lesion.nll(model, items, masks))
+    peer_seconds, ours = np.min([[seconds(work) for work in works] for _ in range(2)], 0) / [1, len(masks)]
     count = sum(map(len, items))
     print(
         f"{name:24} stock {count / peer_seconds:6,.0f} lesion {count / ours:6,.0f} tok/s {peer_seconds / ours:.2f}x",

@@ -23,7 +23,7 @@ from lesion.engines.hf.memory import footprint
 from lesion.routing.sites import find_routers
 
 CASES = {
-    "mixed": ("mixed", 110_000, 2, [8192, 16384]),
+    "mixed": ("mixed", 110_000, 4, [8192, 16384]),
     "short": ("short", 48_000, 2, [16384]),
     "long": ("long", 48_000, 2, [16384]),
     "10k": ("mixed", 10_000, 10, [4096]),

@@ -23,6 +23,8 @@ class Options:
     pipeline_parallel: int = 1
     expert_parallel: bool = False
     vllm: dict[str, object] = field(default_factory=dict)
+    cache: bool = True
+    """Whether to use the results that other studies left, and to leave these for them."""
 
     @staticmethod
     def of(memory: str | int | None = None, **given: Any) -> "Options":

@@ -195,7 +195,9 @@ class TransformersEngine:
     def _task(self, piece: Piece) -> Task:
         job = piece.job
         conditions = [BASELINE, *job.conditions] if job.prune else job.conditions
-        return Task(Batch(job.spans, self.setup.packed, self.runner.device), conditions, job.prune, piece.spills)
+        # States that may wait in host memory are never pruned, so that no score depends on the free memory.
+        prune = job.prune and not (self.streamed and self.runner.device.type == "cuda")
+        return Task(Batch(job.spans, self.setup.packed, self.runner.device), conditions, prune, piece.spills)
 
     def _score_wave(self, wave: list[Piece], advance: Advance) -> list[Floats]:
         try:

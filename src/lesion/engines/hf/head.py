@@ -84,6 +84,8 @@ def _blocks(head: Any, width: int, columns: int) -> Iterator[tuple[int, Callable
 
 
 def _logsumexp(logits: Tensor, transform: LogitTransform, fused: bool) -> Tensor:
+    if logits.is_cpu:
+        return torch.cat([cpu.logsumexp(transform(rows)) for rows in logits.split(cpu.CACHED_ROWS)])
     if not (fused and logits.is_cuda):
         return transform(logits).logsumexp(-1)
     from lesion.engines.kernels.loss import logsumexp

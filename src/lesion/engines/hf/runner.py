@@ -41,15 +41,12 @@ Hold = Callable[[int], AbstractContextManager[Any]]
 FEW_TOKENS = 4096
 
 
-Path = ExecutionMode
-
-
 @dataclass
 class Task:
     batch: Batch
     conditions: Sequence[Condition]
     prune: bool = False
-    """Needs the baseline first among the conditions."""
+    """Needs the baseline first among the conditions, and no `spill`."""
     spill: bool = False
     """Keep hidden states in host memory between layers."""
     edits: list[Edits] = field(default_factory=list)
@@ -82,7 +79,6 @@ class Runner:
         self.stack, self.steering = Stack(model, routers), Steering(routers)
         self.current: Task | None = None
         self.recurrent = Recurrent(routers.layers, self.device)
-        self.path, self.finish = replace(plan.mode, packed=self.attention_only), plan.transform
         self._sliced = can_slice(model.get_output_embeddings())
         # A replay would skip the hooks that a user has put on the model.
         plain = not is_hooked(routers.layers) and not any(site.adapted for site in routers.sites)
@@ -195,7 +191,7 @@ class Runner:
                 output = parked.copy_(output, non_blocking=True)
             branch = replace(state, members=members, hidden=output)
             last_edit = all(max(task.conditions[member].experts, default=-1) == layer for member in members)
-            if task.prune and not task.spill and branches and 0 in branches[0].members and last_edit:
+            if task.prune and branches and 0 in branches[0].members and last_edit:
                 branches += self._pruned(branch, branches[0])
             else:
                 branches.append(branch)

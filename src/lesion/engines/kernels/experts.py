@@ -26,15 +26,11 @@ class Tiles:
     depth: int
     warps: int
     stages: int
-    resident: int = 0
-    """Programs that stay on each multiprocessor and load a tile while they write the last. 0: one for each tile."""
 
 
-def choose_tiles(width: int, device: torch.device) -> tuple[Tiles, Tiles]:
-    """For the first and the second product. Few slots need no smaller tiles: reading the weights then sets the pace."""
-    if not is_hopper_class(device):
-        return Tiles(128, 128, 32, 4, 3), Tiles(128, 128, 32, 4, 3)
-    return Tiles(128, 256, 64, 8, 3, 1), Tiles(128, 256, 64, 8, 3, 1)
+def choose_tiles(device: torch.device) -> Tiles:
+    """Few slots need no smaller tiles: reading the weights then sets the pace."""
+    return Tiles(128, 256, 64, 8, 3) if is_hopper_class(device) else Tiles(128, 128, 32, 4, 3)
 
 
 @triton.jit
@@ -82,13 +78,13 @@ def _up(
     gates: tl.tensor, inner: tl.tensor, active: int,
     H: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     PARTS: tl.constexpr, HALVES: tl.constexpr, TRANSPOSED: tl.constexpr, CURVE: tl.constexpr, SLOPE: tl.constexpr,
-    LIMIT: tl.constexpr, LIMITS_CURVE: tl.constexpr, SHIFT: tl.constexpr, FLATTEN: tl.constexpr,
+    LIMIT: tl.constexpr, LIMITS_CURVE: tl.constexpr, SHIFT: tl.constexpr,
 ) -> None:  # fmt: skip
     """`PARTS` is 2 with a gate. Gates and values go through one product, which runs faster than two narrow ones."""
     OUT: tl.constexpr = COLUMNS // PARTS
     ACROSS: tl.constexpr = (WIDTH + OUT - 1) // OUT
     tiles, depths = tl.load(table + 3), tl.arange(0, DEPTH)
-    for work in tl.range(tl.program_id(0), tiles * ACROSS, tl.num_programs(0), flatten=FLATTEN):
+    for work in tl.range(tl.program_id(0), tiles * ACROSS, tl.num_programs(0), flatten=True):
         expert, first, end, across = _locate(table, work, tiles, ACROSS)
         rows = first + tl.arange(0, ROWS)
         slots = tl.load(order + tl.minimum(rows, end - 1))
@@ -136,11 +132,11 @@ def _down(
     inner: tl.tensor_descriptor, matrices: tl.tensor_descriptor, biases: tl.tensor, order: tl.tensor, table: tl.tensor,
     gates: tl.tensor, output: tl.tensor,
     H: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    TRANSPOSED: tl.constexpr, FLATTEN: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:  # fmt: skip
     ACROSS: tl.constexpr = (H + COLUMNS - 1) // COLUMNS
     tiles = tl.load(table + 3)
-    for work in tl.range(tl.program_id(0), tiles * ACROSS, tl.num_programs(0), flatten=FLATTEN):
+    for work in tl.range(tl.program_id(0), tiles * ACROSS, tl.num_programs(0), flatten=True):
         expert, first, end, across = _locate(table, work, tiles, ACROSS)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for depth in range(0, WIDTH, DEPTH):
@@ -183,18 +179,20 @@ def experts_forward(module: Any, form: ExpertsForm, hidden: Tensor, indices: Ten
     sorted_experts, order = indices.flatten().to(torch.uint8 if count < 255 else torch.int16).sort(stable=True)
     numbers = torch.arange(count + 1, dtype=sorted_experts.dtype, device=device)
     bounds = torch.searchsorted(sorted_experts, numbers, out_int32=True)  # [E + 1]
-    up, down = choose_tiles(width, device)
-    most = slots // up.rows + count  # enough row tiles however the slots fall
+    tiles = choose_tiles(device)
+    most = slots // tiles.rows + count  # enough row tiles however the slots fall
     table = bounds.new_empty(most, 4)
-    launch(_plan_tiles, (most,), bounds, table, E=count, ROWS=up.rows, num_warps=1)
+    launch(_plan_tiles, (most,), bounds, table, E=count, ROWS=tiles.rows, num_warps=1)
 
-    def product(kernel: Any, tiles: Tiles, columns: int, *args: Any, **constants: Any) -> None:
-        programs = most * triton.cdiv(columns, tiles.columns)
-        if tiles.resident:
-            programs = min(programs, tiles.resident * torch.cuda.get_device_properties(device).multi_processor_count)
+    # A program stays on its multiprocessor, and loads a tile while it writes the last. Smaller tiles fit two at once.
+    programs = torch.cuda.get_device_properties(device).multi_processor_count if hidden.is_cuda else 2
+    if not is_hopper_class(device):
+        programs *= 2
+
+    def product(kernel: Any, *args: Any, **constants: Any) -> None:
         launch(
             kernel, (programs,), *args, H=size, WIDTH=width, ROWS=tiles.rows, COLUMNS=tiles.columns, DEPTH=tiles.depth,
-            TRANSPOSED=form.transposed, FLATTEN=bool(tiles.resident), num_warps=tiles.warps, num_stages=tiles.stages,
+            TRANSPOSED=form.transposed, num_warps=tiles.warps, num_stages=tiles.stages,
             **constants,
         )  # fmt: skip
 
@@ -203,15 +201,13 @@ def experts_forward(module: Any, form: ExpertsForm, hidden: Tensor, indices: Ten
     down_bias = module.down_proj_bias if form.biased else None
     activation, parts, halves = form.activation, 2 if form.gated else 1, form.gated and not form.interleaved
     product(
-        _up, up, parts * width,
-        hidden, _blocks(getattr(module, form.up_name), up, form.transposed, halves), up_bias, order, table, weights,
-        inner, active, PARTS=parts, HALVES=halves, CURVE=activation.curve, SLOPE=activation.slope,
+        _up, hidden, _blocks(getattr(module, form.up_name), tiles, form.transposed, halves), up_bias, order, table,
+        weights, inner, active, PARTS=parts, HALVES=halves, CURVE=activation.curve, SLOPE=activation.slope,
         LIMIT=activation.limit, LIMITS_CURVE=activation.limits_curve, SHIFT=activation.shift,
     )  # fmt: skip
     product(
-        _down, down, size,
-        TensorDescriptor.from_tensor(inner, [down.rows, down.depth]), _blocks(module.down_proj, down, form.transposed),
-        down_bias, order, table, weights, written,
+        _down, TensorDescriptor.from_tensor(inner, [tiles.rows, tiles.depth]),
+        _blocks(module.down_proj, tiles, form.transposed), down_bias, order, table, weights, written,
     )  # fmt: skip
     output = torch.empty_like(hidden)
     grid = (len(hidden), triton.cdiv(size, 1024))

@@ -17,6 +17,8 @@ FEW_ROWS = 4
 ROW_STEP = 16
 """oneDNN compiles a kernel for each number of rows that it meets, so experts get a multiple of this."""
 QUERY_BLOCK = 128
+CACHED_ROWS = 64
+"""Of a block of logits, so that several passes over them stay in cache."""
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
@@ -55,6 +57,12 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def linear_forward(module: Any, rows: Tensor) -> Tensor:
     return linear(rows, module.weight, module.bias)
+
+
+def logsumexp(rows: Tensor) -> Tensor:
+    """Overwrites `rows`. `exp` is ten times slower where it underflows, and those terms add nothing."""
+    peaks = rows.amax(-1, keepdim=True)
+    return rows.sub_(peaks).clamp_(min=-80).exp_().sum(-1).log_() + peaks[:, 0]
 
 
 def experts_forward(module: Any, form: ExpertsForm, hidden: Tensor, indices: Tensor, weights: Tensor) -> Tensor:

@@ -42,6 +42,8 @@ class Recurrent:
                 self.patches.append((source, "causal_conv1d_fn", _convolve))
             else:
                 self.patches += [(mixer, "forward", partial(_in_padded_rows, mixer.forward)) for mixer in mixers]
+                if scan := getattr(source, "mamba2_chunk_scan", None):
+                    self.patches.append((source, "mamba2_chunk_scan", partial(_in_short_chunks, scan)))
 
     @contextmanager
     def applied(self, packed: bool) -> Iterator[None]:
@@ -83,6 +85,11 @@ def _in_padded_rows(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     in_tuple = isinstance(outputs[0], tuple)
     packed = torch.cat([(output[0] if in_tuple else output).flatten(0, 1) for output in outputs])[back][None]
     return (packed, *[None] * (len(outputs[0]) - 1)) if in_tuple else packed
+
+
+def _in_short_chunks(scan: Callable[..., Any], *args: Any, chunk_size: int, **kwargs: Any) -> Any:
+    """Any chunk size gives the same sums. A model's own suits GPU kernels, and in plain torch work grows with it."""
+    return scan(*args, chunk_size=min(chunk_size, 32), **kwargs)
 
 
 def _convolve(
@@ -150,9 +157,10 @@ def _one_configuration_each() -> Iterator[Patch]:
             while isinstance(kernel, KernelInterface) and not isinstance(kernel, Autotuner):
                 kernel = getattr(kernel, "fn", None)
             if isinstance(kernel, Autotuner) and "bwd" not in kernel.base_fn.__name__:
-                yield kernel, "configs", [min(kernel.configs, key=_distance_from_usual)]
+                warps = 1 if "solve" in kernel.base_fn.__name__ else 4  # a triangular solve works on small blocks
+                yield kernel, "configs", [min(kernel.configs, key=partial(_distance_from_usual, warps))]
 
 
-def _distance_from_usual(config: Any) -> tuple[int, int, int]:
+def _distance_from_usual(warps: int, config: Any) -> tuple[int, int, int]:
     blocks = [size for size in config.kwargs.values() if isinstance(size, int)]
-    return abs(config.num_warps - 4), sum(abs(size - 64) for size in blocks), abs(config.num_stages - 2)
+    return abs(config.num_warps - warps), sum(abs(size - 64) for size in blocks), abs(config.num_stages - 2)

@@ -1,3 +1,0 @@
-from lesion.core.patching import patched
-
-__all__ = ["patched"]
