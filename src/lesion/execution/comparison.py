@@ -20,6 +20,8 @@ class Block:
     by_token: frozenset[str] = frozenset()
     """Conditions for which each token's NLL is kept."""
     prune: bool = False
+    tested: frozenset[str] = frozenset()
+    """Conditions whose scores never come from the cache."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Comparison:
                 [case for each in of_axes for case in each[fold :: self.folds]],
                 self.conditions_on(fold),
                 frozenset(by_token),
+                tested=frozenset(self.conditions.keys() - self.fold_of.keys()),
             )
             for fold in range(self.folds)
         ]

@@ -9,9 +9,10 @@ from lesion.core.errors import LesionError
 from lesion.core.progress import Progress
 from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.choice import Needs, require_capable
-from lesion.engines.protocol import Engine, Options
+from lesion.engines.protocol import Options
 from lesion.engines.quiet import quiet
 from lesion.execution import sweep
+from lesion.execution.cached_engine import CachedEngine
 from lesion.execution.comparison import Block
 from lesion.execution.lazy_engine import EngineRequest, LazyEngine
 from lesion.execution.orders import Order, PieceOrder, SweepOrder
@@ -32,14 +33,14 @@ class Executor:
         """One for each seed, the study's own first."""
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> CachedEngine:
         return self.model.get()
 
     def use(self, engine: str, checkpoint: Checkpoint, needs: Needs, sample: Sequence[Sequence[int]]) -> None:
         """Refuses at once what the engine cannot do. The model loads only when there is work for it."""
         require_capable(engine, checkpoint, self.options, needs, self.ranks.size)
         request = EngineRequest.of(engine, checkpoint, needs)
-        self.model = LazyEngine(request, checkpoint, self.options, sample, self.progress)
+        self.model = LazyEngine(request, checkpoint, self.options, sample, self.progress, self.root)
         self._held.callback(self.model.close)
 
     def hold(self, folder: RunFolder) -> Run:
@@ -133,6 +134,8 @@ def execute(
         if not ranks.leads:
             return executor.serve()
         written = work(executor) or []
+        if hasattr(executor, "model"):
+            executor.model.note_savings()
         if ranks.size > 1:
             ranks.broadcast(Order(written=written).model_dump_json())
         return written

@@ -17,6 +17,7 @@ class PieceOrder(Record):
     conditions: list[Condition]
     by_token: frozenset[str]
     prune: bool
+    tested: frozenset[str]
     kept: frozenset[Cell]
 
     @staticmethod
@@ -27,6 +28,7 @@ class PieceOrder(Record):
             conditions=list(piece.conditions),
             by_token=piece.by_token,
             prune=piece.prune,
+            tested=piece.tested,
             kept=frozenset(piece.kept),
         )
 
@@ -48,6 +50,7 @@ class SweepOrder(Record):
                 each.conditions,
                 each.by_token,
                 each.prune,
+                each.tested,
                 each.kept,
             )
             for each in self.shares[rank]

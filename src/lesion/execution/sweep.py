@@ -1,6 +1,7 @@
-"""Blocks cut into pieces, and pieces scored. A piece is one batch and one file, and all that a kill can lose."""
+"""Blocks cut into pieces, and pieces scored. A piece is one batch and one file. A kill loses at most two."""
 
 from collections.abc import Iterator, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
@@ -9,7 +10,9 @@ import pyarrow as pa
 
 from lesion.core.batching import batches
 from lesion.core.hashing import digest
-from lesion.engines.protocol import Advance, Engine, Job
+from lesion.core.requests import Floats
+from lesion.engines.protocol import Advance, Job
+from lesion.execution.cached_engine import CachedEngine
 from lesion.execution.comparison import Block
 from lesion.metrics.scoring import Result, graded_results, likelihood_results
 from lesion.records.run import Setup
@@ -50,8 +53,11 @@ def cut(block: Block, setup: Setup) -> Iterator[Piece]:
         budget = max(1, setup.decode_tokens // step) if generates else setup.batch_tokens
         for group in batches([case.length for case in cases], budget, padded=generates or not setup.packed):
             for start in range(0, len(block.conditions), step):
-                conditions = block.conditions[start : start + step]
-                yield Piece(block.scores, [cases[index] for index in group], conditions, block.by_token, block.prune)
+                part = {
+                    "cases": [cases[index] for index in group],
+                    "conditions": block.conditions[start : start + step],
+                }
+                yield Piece(**vars(block) | part)
 
 
 def share_out(pieces: Sequence[Piece], ranks: int) -> list[list[Piece]]:
@@ -64,16 +70,27 @@ def share_out(pieces: Sequence[Piece], ranks: int) -> list[list[Piece]]:
     return shares
 
 
-def score(engine: Engine, pieces: Sequence[Piece], plan: str, advance: Advance) -> None:
+def score(engine: CachedEngine, pieces: Sequence[Piece], plan: str, advance: Advance) -> None:
+    engine = engine.testing({name for piece in pieces for name in piece.tested})
     read = [piece for piece in pieces if not piece.generates]
     jobs = [Job([span for case in piece.cases for span in case.spans], piece.conditions, piece.prune) for piece in read]
-    for piece, token_nll in zip(read, engine.score(jobs, advance), strict=True):
-        by_token = [condition.name in piece.by_token for condition in piece.conditions]
-        _write(piece, plan, likelihood_results(piece.cases, token_nll, by_token))
+    # A piece is written while the device works on the next.
+    with ThreadPoolExecutor(1) as writer:
+        writing = writer.submit(lambda: None)
+        for piece, token_nll in zip(read, engine.score(jobs, advance), strict=True):
+            writing.result()
+            writing = writer.submit(_write_likelihoods, piece, plan, token_nll)
+        writing.result()
+    # Graders stay in this thread: some keep their time limit by a signal.
     for piece in (piece for piece in pieces if piece.generates):
         written = engine.generate([case.prompt for case in piece.cases if case.prompt], piece.conditions)
         _write(piece, plan, graded_results(piece.cases, written))
         advance(piece.cost)
+
+
+def _write_likelihoods(piece: Piece, plan: str, token_nll: Floats) -> None:
+    by_token = [condition.name in piece.by_token for condition in piece.conditions]
+    _write(piece, plan, likelihood_results(piece.cases, token_nll, by_token))
 
 
 def _write(piece: Piece, plan: str, results: list[list[Result]]) -> None:
