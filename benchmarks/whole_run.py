@@ -1,46 +1,96 @@
-"""A whole `lesion.run` at the paper's size against stock transformers on the same token passes, loading left out.
+"""A default `lesion.run` with a cold cache, against the time that the peer needs for the paper's protocol.
 
-python benchmarks/whole_run.py qwen3
+python benchmarks/whole_run.py qwen3 gpt-oss qwen3.5
+python benchmarks/whole_run.py qwen3 --tiny   # on a processor, to try the script
+
+The paper scores the baseline, each family and ten random sets on all items. The peer is the faster of stock and
+compiled transformers, timed on half of the items with no mask. Loading and compiling count on neither side.
 """
 
-import sys
+import argparse
+import gc
+import os
 import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
-from peer import best_peer, timed
-from shapes import random_items, random_model
+import torch
+from interfaces import TINY
+from peer import compile_layers, peer_rate, timed
+from shapes import SHAPES, random_items, random_model
 from workload import write_study
 
 import lesion
 from lesion.engines.checkpoint import Checkpoint
-from lesion.engines.hf import opening
+from lesion.engines.hf import engine, opening
 from lesion.items.stored import load_cases
 from lesion.store.folder import RunFolder
+from lesion.study.schema import Controls
+
+PAPERS_DRAWS = 10
+PEER_BATCHES = (8192, 16384)
 
 
-def measure(model):
-    lesion.nll(model, random_items("mixed", 40_000, 250), [[0]])  # fills the kernel cache
+def run_twice(model, folder, scale):
+    """Seconds with a cold cache and with a warm one, the study, and its test items' tokens by axis."""
+    model.config.save_pretrained(folder / "model")
+    study = write_study(folder, scale=scale, dtype="bfloat16").model_copy(update={"controls": Controls()})
     # The weights are in memory already: neither side pays for the disk, nor is their room counted twice.
     with (
-        tempfile.TemporaryDirectory() as scratch,
         patch.multiple(Checkpoint, load=lambda *_: model, identity=lambda *_: "random weights"),
         patch.object(opening, "free_memory", lambda _: 2**50),
+        patch.dict(os.environ, LESION_CACHE=str(folder / "cache"), LESION_CACHE_SIZE="2GB"),
     ):
-        folder = Path(scratch)
-        model.config.save_pretrained(folder / "model")
-        study = write_study(folder, dtype="bfloat16")
-        seconds, audit = timed(lambda: lesion.run(study, folder / "run", progress=False))
-        passes = int((audit.scores["tokens"] + 1).sum())
-        cases = load_cases(RunFolder(audit.path))
-    items = [list(case.spans[0].tokens) for (name, _), each in cases.items() if name != "atlas" for case in each]
-    peer, settings = best_peer(model, items[::2], [16384, 32768], ["grouped_mm"])
-    print(f"whole run: {passes:,} token passes in {seconds:.1f} s, with atlas, screen, statistics and report")
-    print(
-        f"peer: {passes / peer:.1f} s for the ablations alone, at {peer:,.0f} tok/s {settings}: "
-        f"{passes / peer / seconds:.2f}x"
-    )
+        cold, first = timed(lambda: lesion.run(study, folder / "cold", progress=False))
+        torch.cuda.empty_cache()
+        warm, second = timed(lambda: lesion.run(study, folder / "warm", progress=False))
+    same = first.scores.drop(columns="token_nll").equals(second.scores.drop(columns="token_nll"))
+    print(f"  lesion: {cold:.1f} s with atlas, screen, both nulls, statistics and report")
+    print(f"  again, from the cache: {warm:.1f} s, with {'the same' if same else 'OTHER'} scores", flush=True)
+    cases = load_cases(RunFolder(first.path))
+    tests = {axis: each for (name, axis), each in cases.items() if name in study.passes}
+    return cold, study, {axis: [list(case.spans[0].tokens) for case in each] for axis, each in tests.items()}
+
+
+def measure(model, scale):
+    lesion.nll(model, random_items("mixed", int(40_000 * scale), 250), [[0]])  # the self-test, and the kernels
+    with tempfile.TemporaryDirectory() as scratch:
+        seconds, study, items = run_twice(model, Path(scratch), scale)
+    gc.collect()
+    torch.cuda.empty_cache()
+    sample, rates = [item for each in items.values() for item in each][::2], {}
+    for name in ("stock", "compiled"):
+        if name == "compiled":
+            compile_layers(model)
+        # Twice, since attention plans each new batch shape once.
+        rates[name] = max(peer_rate(model, sample, budget) for budget in PEER_BATCHES * 2)
+    print(f"  stock {rates['stock']:,.0f} tok/s, compiled {rates['compiled']:,.0f} tok/s")
+    protocols = {
+        "the paper's protocol": lambda axis: len(study.targets),
+        "with each family only on its own domain": lambda axis: len(study.targets.keys() & study.domain_of(axis)),
+    }
+    for name, families_on in protocols.items():
+        passes = sum((1 + families_on(axis) + PAPERS_DRAWS) * sum(map(len, each)) for axis, each in items.items())
+        needed = passes / max(rates.values())
+        print(f"  {name}: {passes:,} token passes, {needed:.1f} s; lesion takes {seconds / needed:.0%}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", nargs="+", choices=SHAPES)
+    parser.add_argument("--tiny", action="store_true")
+    options = parser.parse_args()
+    engine.WORTH_COMPILING = 0  # so that the short first call takes the run's path
+    for shape in options.shapes:
+        print(shape, flush=True)
+        if options.tiny:
+            measure(random_model(shape, "cpu", **TINY), 0.1)
+        else:
+            measure(random_model(shape), 1)
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":
-    measure(random_model(sys.argv[1]))
+    main()

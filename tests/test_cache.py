@@ -45,6 +45,7 @@ CONDITIONS = [BASELINE, *MASKS, Condition("zero", MASKS[0].experts, "zero"), Con
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("LESION_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("LESION_CACHE_SIZE", raising=False)
     monkeypatch.setattr(lesion.Audit, "_write_page", lambda _: None)
     return tmp_path / "cache"
 
@@ -296,6 +297,8 @@ def test_the_cache_is_private_or_not_used(model, home, tmp_path, monkeypatch, as
     monkeypatch.delenv("LESION_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert DiskCache.of_user(print).path == tmp_path / "lesion" / "lesion-results"
+    monkeypatch.setenv("LESION_CACHE_SIZE", "0")
+    assert not DiskCache.of_user(pytest.fail).open()
     monkeypatch.setenv("LESION_CACHE_SIZE", "lots")
     with pytest.raises(lesion.LesionError, match="LESION_CACHE_SIZE='lots'"):
         opened(model)

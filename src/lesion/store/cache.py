@@ -61,14 +61,17 @@ class DiskCache:
         """As the environment says. Nothing is created yet."""
         caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
         home = os.path.expanduser(os.environ.get("LESION_CACHE") or os.path.join(caches, "lesion"))
+        size = os.environ.get("LESION_CACHE_SIZE") or DEFAULT_LIMIT
         try:
-            limit = parse_bytes(size := os.environ.get("LESION_CACHE_SIZE") or DEFAULT_LIMIT)
+            limit = 0 if size == "0" else parse_bytes(size)
         except LesionError:
             raise LesionError(f"Cannot read LESION_CACHE_SIZE={size!r}. Write it like 8GB or 512MiB.") from None
         return DiskCache(Path(home, "lesion-results").absolute(), limit, warn)
 
     def open(self) -> bool:
         """Whether it can be used. Others must not read it, and could plant any score if they could write to it."""
+        if not self.limit:
+            return False
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             status = self.path.stat()
