@@ -1,14 +1,18 @@
 """Each command and call at the paper's size and at ten times that, with a tiny model so that lesion's own costs show.
 
 python benchmarks/interfaces.py [SCALE ...]
+
+Times are processor seconds on one thread, with a cold cache.
 """
 
+import os
 import resource
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from peer import timed
+import torch
 from shapes import random_model
 from workload import write_study
 
@@ -45,12 +49,16 @@ def measure(folder, scale):
         "inject": lambda: lesion.load(out).inject(**where),
     }
     for name, call in calls.items():
-        print(f"scale {scale}: {name} {timed(call)[0]:.2f} s", flush=True)
+        began = time.process_time()
+        call()
+        print(f"scale {scale}: {name} {time.process_time() - began:.2f} s", flush=True)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     print(f"scale {scale}: report {(out / 'report.html').stat().st_size / 1e6:.2f} MB; peak memory {peak:.1f} GB")
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     for size in map(int, sys.argv[1:] or [0, 1, 10]):  # 0 is a small study
         with tempfile.TemporaryDirectory() as scratch:
+            os.environ["LESION_CACHE"] = os.path.join(scratch, "cache")
             measure(Path(scratch), size)

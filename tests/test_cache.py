@@ -107,7 +107,9 @@ def test_a_second_study_scores_little_but_its_family_and_equals_one_without_the_
     second = study(model, tmp_path, ["el"], causal)
     asked.clear()
     served = lesion.run(second, tmp_path / "served", progress=False)
-    assert {name for name in asked if not name.startswith("random")} == {"family:el"} and len(asked) < 11
+    # Sets are those that the family's own assessment asks for. A draw is redrawn if it holds half of the family.
+    assert {name for name in asked if not name.startswith(("random", "set"))} == {"family:el"}
+    assert sum(name.startswith("random") for name in asked) < 5
 
     stored = {path: path.stat().st_mtime_ns for path in files(home)}
     asked.clear()
@@ -215,9 +217,10 @@ def test_whatever_could_move_a_number_parts_two_studies(model, tmp_path, asked, 
     score(opened(model), [BASELINE])
     moved = shutil.copytree(model, tmp_path / "moved")
     if change == "weights":  # of a token that no text here has
-        weights = load_file(model / "model.safetensors")
+        (shard,) = (path for path in model.glob("*.safetensors") if "model.embed_tokens.weight" in load_file(path))
+        weights = load_file(shard)
         weights["model.embed_tokens.weight"][4] += 1
-        save_file(weights, moved / "model.safetensors", {"format": "pt"})
+        save_file(weights, moved / shard.name, {"format": "pt"})
     elif change == "threads":
         monkeypatch.setattr(torch, "get_num_threads", lambda: 7)
     elif change == "version":
