@@ -334,3 +334,11 @@ def test_two_writers_at_once_and_a_kill_leave_only_whole_entries(home, monkeypat
     cache, entries = DiskCache.of_user(print), [path.name for path in files(home) if not path.suffix]
     assert entries and all(cache.get(key) == key.encode() * 1000 for key in entries)
     assert sum(path.stat().st_size for path in files(home)) < 1.2e6
+
+
+def test_a_piece_that_another_was_copied_over_is_scored_again(model, tmp_path):
+    file = study(model, tmp_path, ["en"])
+    audit = lesion.run(file, tmp_path / "run", progress=False)
+    before = audit.scores
+    shutil.copy(*sorted(audit.path.glob("scores/*.parquet"))[:2])
+    pd.testing.assert_frame_equal(lesion.run(file, audit.path, progress=False).scores, before, check_exact=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import lesion
 from lesion.core.errors import LesionError
@@ -85,11 +85,7 @@ class Executor:
             setup = Setup(**asdict(self.engine.setup))
             scores.begin(record := ScoresRecord(setup=setup, release=lesion.__version__))
         pieces = [piece for block in blocks for piece in sweep.cut(block, record.setup)]
-        pending = [
-            replace(piece, kept=finished.intersection(piece.cells))
-            for piece in pieces
-            if not finished.issuperset(piece.cells)
-        ]
+        pending = sweep.unfinished(pieces, finished)
         if pending and record.release != lesion.__version__:
             # That release's way of rounding or of grading is not to be had any more.
             if record.setup.path != self.engine.setup.path or any(piece.generates for piece in pending):

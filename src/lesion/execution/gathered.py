@@ -39,21 +39,25 @@ class Gathered:
         missing = LesionError(f"{where}: scores are missing. Finish the run with the command that began it.")
         if rows is None:
             raise missing
-        if rows.duplicated(["condition", "item"]).any():
+        # An axis's rows may hold other comparisons' conditions, and later items.
+        at_condition, at_item = (
+            pd.Index(conditions).get_indexer(rows["condition"]),
+            pd.Index(ids).get_indexer(rows["item"]),
+        )
+        wanted = np.flatnonzero((at_condition >= 0) & (at_item >= 0))
+        source = np.full((len(conditions), len(ids)), -1)  # the row that holds each score
+        source[at_condition[wanted], at_item[wanted]] = wanted
+        if np.count_nonzero(source >= 0) < len(wanted):
             raise LesionError(f"{where}: some scores stand twice. Remove the files that were copied in.")
-
-        def table(column: pd.Series) -> pd.DataFrame:
-            return column.set_axis([rows["condition"], rows["item"]]).unstack().reindex(index=conditions, columns=ids)
-
-        values, fold_of = table(rows["score"]).to_numpy(), comparison.fold_of  # [condition, item]
+        values, fold_of = np.where(source >= 0, rows["score"].to_numpy()[source], np.nan), comparison.fold_of
         folds = np.arange(len(ids)) % comparison.folds
         planned = np.stack([folds == fold_of.get(condition, folds) for condition in conditions])
         if np.isnan(values[planned]).any():
             raise missing
         failed = {}
         if is_generated(summary):
-            failed = dict(zip(conditions, table(rows[FAILURES].any(axis=1)).eq(True).to_numpy(), strict=True))
-        about, vocabulary = rows.drop_duplicates("item").set_index("item").loc[ids], registration.model.vocabulary
+            failed = dict(zip(conditions, (source >= 0) & rows[FAILURES].any(axis=1).to_numpy()[source], strict=True))
+        about, vocabulary = rows.iloc[source[0]], registration.model.vocabulary
         return AxisScores(
             scores=dict(zip(conditions, np.where(planned, values, np.nan), strict=True)),
             ids=ids,

@@ -1,8 +1,8 @@
 """Blocks cut into pieces, and pieces scored. A piece is one batch and one file. A kill loses at most two."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from math import ceil
 
@@ -16,7 +16,7 @@ from lesion.execution.cached_engine import CachedEngine
 from lesion.execution.comparison import Block
 from lesion.metrics.scoring import Result, graded_results, likelihood_results
 from lesion.records.run import Setup
-from lesion.store.scores import KEY, SCHEMA, Cell
+from lesion.store.scores import KEY, SCHEMA, Cell, cells_of
 
 MOST_CONDITIONS = 32
 """In one piece."""
@@ -27,11 +27,16 @@ class Piece(Block):
     kept: Set[Cell] = frozenset()
     """Those of its scores that another file holds, which was cut from other batches."""
 
-    @cached_property
+    @property
     def cells(self) -> list[Cell]:
         return [(case.pass_name, each.name, case.axis, case.item.id) for case in self.cases for each in self.conditions]
 
-    @property
+    def is_all_in(self, file: pa.Table) -> bool:
+        """For the file of its name, which another may have been copied over."""
+        first = replace(self, cases=self.cases[:1], conditions=self.conditions[:1])
+        return len(file) == len(self.cases) * len(self.conditions) and cells_of(file[:1]) == first.cells
+
+    @cached_property
     def name(self) -> str:
         cases = [(case.pass_name, case.axis, case.item.id) for case in self.cases]
         return digest([cases, [condition.name for condition in self.conditions]])[:24]
@@ -58,6 +63,20 @@ def cut(block: Block, setup: Setup) -> Iterator[Piece]:
                     "conditions": block.conditions[start : start + step],
                 }
                 yield Piece(**vars(block) | part)
+
+
+def unfinished(pieces: Sequence[Piece], files: Mapping[str, pa.Table]) -> list[Piece]:
+    """Only files that were cut otherwise, as by another release, are compared cell by cell."""
+    others, left = dict(files), []
+    for piece in pieces:
+        if piece.name in others and piece.is_all_in(others[piece.name]):
+            del others[piece.name]
+        else:
+            left.append(piece)
+    if not others:
+        return left
+    held = {cell for table in others.values() for cell in cells_of(table)}
+    return [replace(piece, kept=held.intersection(piece.cells)) for piece in left if not held.issuperset(piece.cells)]
 
 
 def share_out(pieces: Sequence[Piece], ranks: int) -> list[list[Piece]]:
@@ -94,12 +113,12 @@ def _write_likelihoods(piece: Piece, plan: str, token_nll: Floats) -> None:
 
 
 def _write(piece: Piece, plan: str, results: list[list[Result]]) -> None:
-    rows = []
-    for case, of_case in zip(piece.cases, results, strict=True):
-        for condition, result in zip(piece.conditions, of_case, strict=True):
-            cell = (case.pass_name, condition.name, case.axis, case.item.id)
-            if cell not in piece.kept:
-                about = {"group": case.item.group, "operator": condition.operator}
-                rows.append(dict(zip(KEY, cell, strict=True)) | about | vars(result))
-    name = digest([piece.name, sorted(piece.kept)])[:24] if piece.kept else piece.name
-    piece.scores.add(name, plan, pa.Table.from_pylist(rows, SCHEMA))
+    flat, cells = [result for of_case in results for result in of_case], piece.cells
+    columns: dict[str, Sequence[object]] = dict(zip(KEY, zip(*cells, strict=True), strict=True))
+    columns["group"] = [case.item.group for case in piece.cases for _ in piece.conditions]
+    columns["operator"] = [condition.operator for condition in piece.conditions] * len(piece.cases)
+    columns |= {each.name: [getattr(result, each.name) for result in flat] for each in fields(Result)}
+    table, name = pa.table(columns, SCHEMA), piece.name
+    if piece.kept:
+        table, name = table.filter([cell not in piece.kept for cell in cells]), digest([name, sorted(piece.kept)])[:24]
+    piece.scores.add(name, plan, table)

@@ -29,6 +29,10 @@ SCHEMA = pa.schema(
 LIGHT = [name for name in SCHEMA.names if name not in ("output", "token_nll")]
 
 
+def cells_of(table: pa.Table) -> list[Cell]:
+    return list(zip(*(table[name].to_pylist() for name in KEY), strict=True))
+
+
 @dataclass(frozen=True)
 class Scores:
     path: Path
@@ -56,19 +60,19 @@ class Scores:
     def files(self) -> list[Path]:
         return sorted(self.path.glob("[!._]*.parquet"))
 
-    def finished(self, plan: str) -> set[Cell]:
-        """What is scored already. A file that is damaged, edited or made for another plan is put out of the way."""
-        cells: set[Cell] = set()
+    def finished(self, plan: str) -> dict[str, pa.Table]:
+        """Each file's cells, by name. One that is damaged, edited or made for another plan is put out of the way."""
+        found = {}
         for path in self.files():
             try:
                 table = read_table(path)
             except (DamagedFileError, EditedFileError):
                 table = None
             if table is not None and plan_of(table) == plan:
-                cells.update(zip(*(table[name].to_pylist() for name in KEY), strict=True))
+                found[path.stem] = table.select(KEY)
             else:
                 path.replace(path.with_name(f"_unusable.{path.name}"))
-        return cells
+        return found
 
     def add(self, name: str, plan: str, rows: pa.Table) -> None:
         write_table(self.path / f"{name}.parquet", rows, plan)
