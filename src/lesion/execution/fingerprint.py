@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -102,7 +103,8 @@ def _devices(used: set[torch.device]) -> list[object]:
 
 
 def _settings() -> list[object]:
-    cuda, mkldnn = torch.backends.cuda, torch.backends.mkldnn
+    cuda = torch.backends.cuda
+    mkldnn: Any = torch.backends.mkldnn  # its stub lacks `matmul`
     return [
         {name: value for name, value in os.environ.items() if name.startswith(VARIABLES)},
         [cuda.matmul.fp32_precision, mkldnn.matmul.fp32_precision, mkldnn.enabled],

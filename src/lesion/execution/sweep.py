@@ -58,11 +58,8 @@ def cut(block: Block, setup: Setup) -> Iterator[Piece]:
         budget = max(1, setup.decode_tokens // step) if generates else setup.batch_tokens
         for group in batches([case.length for case in cases], budget, padded=generates or not setup.packed):
             for start in range(0, len(block.conditions), step):
-                part = {
-                    "cases": [cases[index] for index in group],
-                    "conditions": block.conditions[start : start + step],
-                }
-                yield Piece(**vars(block) | part)
+                batch, conditions = [cases[index] for index in group], block.conditions[start : start + step]
+                yield Piece(block.scores, batch, conditions, block.by_token, block.prune, block.tested)
 
 
 def unfinished(pieces: Sequence[Piece], files: Mapping[str, pa.Table]) -> list[Piece]:
