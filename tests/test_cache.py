@@ -189,7 +189,8 @@ def test_routing_slopes_and_replies_come_back_as_they_were(model, asked):
 
     def ask(engine):
         slopes = engine.attribute(TEXTS, Attribution(quick=True), ignore)
-        return vars(engine.observe(TEXTS, ignore)) | {"slopes": slopes}, engine.generate(prompts, MASKS)
+        traffic, routed = engine.observe_closely(TEXTS, TEXTS[1:3], ignore)
+        return vars(traffic) | vars(routed) | {"slopes": slopes}, engine.generate(prompts, MASKS)
 
     (arrays, replies), engine = ask(opened(model)), opened(model)
     asked.clear()
@@ -197,7 +198,7 @@ def test_routing_slopes_and_replies_come_back_as_they_were(model, asked):
     assert not asked and served_replies == replies
     for name, values in arrays.items():
         np.testing.assert_array_equal(served[name], values, strict=True)
-    engine.observe(TEXTS, ignore, MASKS[0])
+    engine.observe_closely(TEXTS, TEXTS[1:3], ignore, MASKS[0])
     engine.attribute(TEXTS, Attribution(quick=True, under={0: [1]}), ignore)
     engine.generate(prompts, MASKS[:2])
     engine.generate([replace(each, temperature=1.0) for each in prompts], MASKS)

@@ -6,6 +6,7 @@ In half precision a score moves with its batch, so the unit is one whole batch u
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +17,8 @@ from numpy.typing import NDArray
 from lesion.core.attribution import Attribution
 from lesion.core.conditions import BASELINE, Condition
 from lesion.core.requests import Completion, Floats, Prompt, Traffic
+from lesion.core.routed import Routed
+from lesion.engines.hf.listening import Heard, Text, listening
 from lesion.engines.protocol import Advance, Engine, Job, Setup
 from lesion.store.cache import Cache
 
@@ -77,12 +80,23 @@ class CachedEngine:
         yield from self._complete(waiting, advance)
 
     def observe(self, texts: Sequence[Sequence[int]], advance: Advance, condition: Condition = BASELINE) -> Traffic:
-        def compute() -> Arrays:
-            traffic = self.engine.observe(texts, advance, condition)
-            return {name: values for name, values in vars(traffic).items() if values is not None}
+        return self.observe_closely(texts, [], advance, condition)[0]
 
-        seen = self._whole(self._key("observe", texts, _edits(condition)), compute, sum(map(len, texts)), advance)
-        return Traffic(seen["counts"], seen["mass"], seen["peak"], seen.get("saliency"))
+    def observe_closely(
+        self, texts: Sequence[Sequence[int]], watched: Sequence[Text], advance: Advance, condition: Condition = BASELINE
+    ) -> tuple[Traffic, Routed | None]:
+        """Also where each token of some of the texts was routed, if the engine shows that."""
+
+        def compute() -> Arrays:
+            with listening(self.engine, watched) if watched else nullcontext(Heard()) as heard:
+                traffic = self.engine.observe(texts, advance, condition)
+            found = vars(traffic) | (vars(heard.routed) if heard.routed else {})
+            return {name: values for name, values in found.items() if values is not None}
+
+        key = self._key("observe", texts, watched, _edits(condition))
+        seen = self._whole(key, compute, sum(map(len, texts)), advance)
+        traffic = Traffic(seen["counts"], seen["mass"], seen["peak"], seen.get("saliency"))
+        return traffic, Routed(seen["experts"], seen["weights"]) if "experts" in seen else None
 
     def attribute(self, texts: Sequence[Sequence[int]], asked: Attribution, advance: Advance) -> Floats:
         def compute() -> Arrays:

@@ -9,7 +9,7 @@ from lesion.core.errors import LesionError
 from lesion.core.progress import Progress
 from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.choice import Needs, require_capable
-from lesion.engines.protocol import Options
+from lesion.engines.protocol import Engine, Options
 from lesion.engines.quiet import quiet
 from lesion.execution import sweep
 from lesion.execution.cached_engine import CachedEngine
@@ -35,6 +35,11 @@ class Executor:
     @property
     def engine(self) -> CachedEngine:
         return self.model.get()
+
+    @property
+    def live_engine(self) -> Engine:
+        """For work that listens to the model, and so must really run."""
+        return self.engine.engine
 
     def use(self, engine: str, checkpoint: Checkpoint, needs: Needs, sample: Sequence[Sequence[int]]) -> None:
         """Refuses at once what the engine cannot do. The model loads only when there is work for it."""
