@@ -30,6 +30,7 @@ from lesion.store.files import write_text
 from lesion.store.folder import RunFolder
 from lesion.store.scores import SCHEMA
 from lesion.study.schema import Study
+from lesion.tools.cards.request import card_request
 from lesion.tools.comparison import compare_runs
 from lesion.tools.confirmation import confirmation
 
@@ -158,6 +159,34 @@ class Audit:
         lead, file = (None if path is None else Path(path) for path in (given, study))
         ask = partial(confirmation, self._folder, RunFolder(out), family, layers, size, lead, file, trust_remote_code)
         return _run(ask, out, **how)
+
+    def expert(
+        self,
+        name: str | None = None,
+        family: str | None = None,
+        items: int | None = None,
+        model: PathLike | None = None,
+        trust_remote_code: bool = False,
+        progress: bool = True,
+        **options: Any,
+    ) -> Json:
+        """The card of one expert, such as "5.4", or of a family. It is kept in the folder, and shown in the report."""
+        request, how = card_request(self._folder, name, family, items), Options.of(**options)
+        if Ranks.launched().size > 1:
+            raise LesionError("A card is made by one process. Run without torchrun.")
+        if not request.stored():
+            from lesion.execution.executor import execute
+            from lesion.followups.running import ModelPlace
+            from lesion.tools.cards.card import write_card
+
+            def work(executor: "Executor") -> None:
+                place = ModelPlace(None if model is None else os.fspath(model), trust_remote_code)
+                write_card(executor, request, place)
+                if self._folder.verdict.exists():
+                    self._write_page()
+
+            execute(self._folder, how, _shown(progress), work)
+        return read_document(request.path)
 
     def _follow_up(
         self,

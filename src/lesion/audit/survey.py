@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lesion.audit.routing_sample import keeping_sample
 from lesion.core.conditions import BASELINE, OPERATORS, Condition
 from lesion.core.experts import from_pairs
 from lesion.core.requests import Floats
@@ -27,7 +28,7 @@ def map_routing(executor: Executor, run: Run) -> None:
     if run.folder.atlas.exists():
         return
     texts, axes, engine = run.atlas_texts, run.atlas_axes, executor.engine
-    with executor.progress.stage("Atlas", sum(map(len, texts))) as advance:
+    with executor.progress.stage("Atlas", sum(map(len, texts))) as advance, keeping_sample(executor, run):
         traffic = engine.observe(texts, advance)
     measures = {name: values for name, values in vars(traffic).items() if values is not None}
     labels = np.array([axes.index(case.axis) for case in run.atlas_cases])

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import lesion
-from lesion.cli import auditing, following, pruning, reading, trying
+from lesion.cli import auditing, experts, following, pruning, reading, trying
 from lesion.core.errors import LesionError
 from lesion.core.text import printable
 
@@ -21,6 +21,7 @@ app = typer.Typer(
 for command in (
     *(auditing.demo, auditing.init, auditing.check, auditing.run),
     *(following.dose, following.scan, following.inject, following.confirm),
+    experts.expert,
     *(reading.families, reading.report, reading.verify, reading.compare),
     *(pruning.keep, pruning.prune),
     auditing.calibrate,

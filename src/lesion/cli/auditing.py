@@ -20,12 +20,13 @@ DEMO_ADVICE = (
 def demo(
     out: Annotated[Path, Option(help="The run folder.")] = Path("lesion-demo"),
     device: shared.Device = None,
+    no_cache: shared.NoCache = False,
     as_json: shared.Json = False,
 ) -> None:
     """A small whole audit of a real model on bundled text."""
     from lesion.report.console import say
 
-    _audit(Path(__file__).parent.parent / "demo" / "study.toml", out, None, as_json, device=device)
+    _audit(Path(__file__).parent.parent / "demo" / "study.toml", out, None, as_json, device=device, cache=not no_cache)
     say(DEMO_ADVICE, aside=as_json)
 
 
@@ -110,6 +111,7 @@ def run(
     pipeline_parallel: shared.PipelineParallel = 1,
     expert_parallel: shared.ExpertParallel = False,
     vllm: shared.Vllm = "{}",
+    no_cache: shared.NoCache = False,
     as_json: shared.Json = False,
 ) -> None:
     """Atlas, registration, ablations, verdict and report."""
@@ -119,7 +121,7 @@ def run(
     elif out is None:
         raise LesionError("Name a folder for the results, such as --out runs/first.")
     else:
-        _audit(study, out, until, as_json, **how)
+        _audit(study, out, until, as_json, cache=not no_cache, **how)
 
 
 def _plan(path: Path, as_json: bool, **how: Any) -> None:

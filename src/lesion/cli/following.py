@@ -33,12 +33,15 @@ def dose(
     pipeline_parallel: shared.PipelineParallel = 1,
     expert_parallel: shared.ExpertParallel = False,
     vllm: shared.Vllm = "{}",
+    no_cache: shared.NoCache = False,
     as_json: shared.Json = False,
 ) -> None:
     """Effect against the number of experts ablated."""
     how = shared.engine_options(memory, device, device_map, tensor_parallel, pipeline_parallel, expert_parallel, vllm)
     where = _where(pass_name, items, draws, model, remote_code)
-    _show(lesion.load(folder).dose(family, shared.numbers(sizes, "--sizes"), **where, **how), as_json)
+    _show(
+        lesion.load(folder).dose(family, shared.numbers(sizes, "--sizes"), cache=not no_cache, **where, **how), as_json
+    )
 
 
 def scan(
@@ -57,12 +60,13 @@ def scan(
     pipeline_parallel: shared.PipelineParallel = 1,
     expert_parallel: shared.ExpertParallel = False,
     vllm: shared.Vllm = "{}",
+    no_cache: shared.NoCache = False,
     as_json: shared.Json = False,
 ) -> None:
     """Where a family acts, a window of layers at a time."""
     how = shared.engine_options(memory, device, device_map, tensor_parallel, pipeline_parallel, expert_parallel, vllm)
     where = _where(pass_name, items, draws, model, remote_code)
-    _show(lesion.load(folder).scan(family, window, **where, **how), as_json)
+    _show(lesion.load(folder).scan(family, window, cache=not no_cache, **where, **how), as_json)
 
 
 def inject(
@@ -83,12 +87,16 @@ def inject(
     pipeline_parallel: shared.PipelineParallel = 1,
     expert_parallel: shared.ExpertParallel = False,
     vllm: shared.Vllm = "{}",
+    no_cache: shared.NoCache = False,
     as_json: shared.Json = False,
 ) -> None:
     """Force a family on, or favour it."""
     how = shared.engine_options(memory, device, device_map, tensor_parallel, pipeline_parallel, expert_parallel, vllm)
     where = _where(pass_name, items, draws, model, remote_code)
-    _show(lesion.load(folder).inject(family, strength, count, prompts=prompt or [], **where, **how), as_json)
+    _show(
+        lesion.load(folder).inject(family, strength, count, prompts=prompt or [], cache=not no_cache, **where, **how),
+        as_json,
+    )
 
 
 def confirm(
@@ -108,12 +116,15 @@ def confirm(
     pipeline_parallel: shared.PipelineParallel = 1,
     expert_parallel: shared.ExpertParallel = False,
     vllm: shared.Vllm = "{}",
+    no_cache: shared.NoCache = False,
     as_json: shared.Json = False,
 ) -> None:
     """Register an exploratory lead, and test it on items that were never scored."""
     how = shared.engine_options(memory, device, device_map, tensor_parallel, pipeline_parallel, expert_parallel, vllm)
     chosen = shared.numbers(layers, "--layers")
-    lesion.load(folder).confirm(family, out, chosen, size, given, study, remote_code, until=until, **how)
+    lesion.load(folder).confirm(
+        family, out, chosen, size, given, study, remote_code, until=until, cache=not no_cache, **how
+    )
     show_run(out, until, as_json)
 
 

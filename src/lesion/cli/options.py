@@ -20,6 +20,7 @@ Memory = Annotated[
 ]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:1. Default: the GPU, if there is one.")]
 DeviceMap = Annotated[bool, Option("--device-map", help="Split the model over all GPUs with transformers' device map.")]
+NoCache = Annotated[bool, Option("--no-cache", help="Neither use nor keep results that studies share.")]
 RemoteCode = Annotated[bool, Option("--trust-remote-code", help="Let the model's repository run its own code.")]
 TensorParallel = Annotated[int, Option(min=1, help="vLLM: tensor-parallel workers.")]
 PipelineParallel = Annotated[int, Option(min=1, help="vLLM: pipeline stages.")]

@@ -37,7 +37,9 @@ def audit_planted(plan: planted.Plan, seed: int, hypotheses: list[str], shuffled
             passes={"short": {"data": "short/{axis}.jsonl"}},
         ).within(Path(scratch))
         folder = RunFolder(Path(scratch, "run"))
-        execute(folder, Options(), Progress(), lambda executor: run_audit(executor, read_sources(study, folder)))
+        execute(
+            folder, Options(cache=False), Progress(), lambda executor: run_audit(executor, read_sources(study, folder))
+        )
         return current_verdict(folder)
 
 
