@@ -25,6 +25,7 @@ from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.hf import engine, opening
 from lesion.items.stored import load_cases
 from lesion.store.folder import RunFolder
+from lesion.store.scores import Scores
 from lesion.study.schema import Controls
 
 PAPERS_DRAWS = 10
@@ -45,7 +46,9 @@ def run_twice(model, folder, scale):
         torch.cuda.empty_cache()
         warm, second = timed(lambda: lesion.run(study, folder / "warm", progress=False))
     same = first.scores.drop(columns="token_nll").equals(second.scores.drop(columns="token_nll"))
-    print(f"  lesion: {cold:.1f} s with atlas, screen, both nulls, statistics and report")
+    stores = [first.path / "scores", *first.path.glob("controls/*/")]
+    passes = sum(int(Scores(path).frame()["tokens"].sum()) for path in stores)
+    print(f"  lesion: {passes:,} token passes in {cold:.1f} s, with atlas, screen, both nulls, statistics and report")
     print(f"  again, from the cache: {warm:.1f} s, with {'the same' if same else 'OTHER'} scores", flush=True)
     cases = load_cases(RunFolder(first.path))
     tests = {axis: each for (name, axis), each in cases.items() if name in study.passes}
@@ -70,7 +73,9 @@ def measure(model, scale):
         "with each family only on its own domain": lambda axis: len(study.targets.keys() & study.domain_of(axis)),
     }
     for name, families_on in protocols.items():
-        passes = sum((1 + families_on(axis) + PAPERS_DRAWS) * sum(map(len, each)) for axis, each in items.items())
+        passes = sum(
+            (1 + families_on(axis) + PAPERS_DRAWS) * sum(len(item) - 1 for item in each) for axis, each in items.items()
+        )
         needed = passes / max(rates.values())
         print(f"  {name}: {passes:,} token passes, {needed:.1f} s; lesion takes {seconds / needed:.0%}", flush=True)
 
