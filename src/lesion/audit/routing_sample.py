@@ -6,7 +6,8 @@ from itertools import accumulate, zip_longest
 
 import numpy as np
 
-from lesion.engines.hf.listening import Text, listening
+from lesion.core.requests import Traffic
+from lesion.engines.protocol import Advance
 from lesion.execution.executor import Executor
 from lesion.execution.run import Run
 from lesion.metrics.cases import Case
@@ -21,13 +22,17 @@ TEXTS_AN_AXIS, SHORTEST_CUT, LONGEST_CUT = 4, 24, 256
 
 
 @contextmanager
-def keeping_sample(executor: Executor, run: Run) -> Iterator[list[Text]]:
-    """Gives the texts that the engine must observe meanwhile. An engine that hides single tokens leaves no sample."""
+def keeping_sample(executor: Executor, run: Run) -> Iterator[None]:
+    yield
+    observe_with_sample(executor, run, lambda _: None, whole_atlas=False)
+
+
+def observe_with_sample(executor: Executor, run: Run, advance: Advance, whole_atlas: bool = True) -> Traffic:
+    """The sample is heard during the atlas's own pass. An engine that hides single tokens leaves none."""
     cases, lengths = _chosen(run)
     texts = [case.spans[0].tokens for case in cases]
-    with listening(executor.engine, texts) as heard:
-        yield texts
-    if routed := heard.routed:
+    traffic, routed = executor.engine.observe_closely(run.atlas_texts if whole_atlas else texts, texts, advance)
+    if routed:
         starts = accumulate(map(len, texts[:-1]), initial=0)
         kept = np.concatenate([start + np.arange(length) for start, length in zip(starts, lengths, strict=True)])
         tokenizer = executor.model.checkpoint.tokenizer
@@ -37,6 +42,7 @@ def keeping_sample(executor: Executor, run: Run) -> Iterator[list[Text]]:
         ]
         shares = np.stack([routed.shares(row)[kept] for row in range(len(routed.experts))])
         write_sample(run.folder, RoutingSample(shown, routed.experts[:, kept], shares))
+    return traffic
 
 
 def _chosen(run: Run) -> tuple[list[Case], list[int]]:

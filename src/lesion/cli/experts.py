@@ -22,6 +22,7 @@ def expert(
     pipeline_parallel: shared.PipelineParallel = 1,
     expert_parallel: shared.ExpertParallel = False,
     vllm: shared.Vllm = "{}",
+    no_cache: shared.NoCache = False,
     as_json: shared.Json = False,
 ) -> None:
     """What an expert or a family does, on the run's atlas text."""
@@ -29,5 +30,5 @@ def expert(
     from lesion.report.cards import show_card
 
     how = shared.engine_options(memory, device, device_map, tensor_parallel, pipeline_parallel, expert_parallel, vllm)
-    card = lesion.load(folder).expert(name, family, items, model, remote_code, **how)
+    card = lesion.load(folder).expert(name, family, items, model, remote_code, cache=not no_cache, **how)
     shared.answer(card, as_json, lambda _: show_card(Card.model_validate(card)))

@@ -166,7 +166,7 @@ def logit_lens(engine: Engine, direction: Floats) -> Floats | None:
     ]
     if not norms or len(direction) != width:
         return None
-    unit = torch.from_numpy(direction / np.sqrt(np.mean(direction**2))).to(runner.device, runner.dtype)
+    unit = torch.from_numpy(direction / np.sqrt(np.mean(direction**2)).clip(min=1e-30)).to(runner.device, runner.dtype)
     with torch.no_grad():
         along, against = head(norms[-1](torch.stack([unit, -unit])[None]))[0].float().cpu()
     return (along - against)[: runner.transform.width].numpy()  # biases cancel

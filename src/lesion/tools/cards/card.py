@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lesion.analysis.intervals import Bootstrap
-from lesion.audit.routing_sample import keeping_sample
+from lesion.audit.routing_sample import observe_with_sample
 from lesion.core.hashing import generator
 from lesion.core.requests import Floats
 from lesion.engines.choice import Needs
@@ -36,16 +36,12 @@ def write_card(executor: Executor, request: CardRequest, place: ModelPlace) -> N
     lengths = [case.length for case in cases]
     needs = Needs(token_passes=2 * sum(lengths), longest=max(map(len, run.atlas_texts)))
     executor.use(run.record.inputs.model.engine, reopen_model(run, place), needs, run.atlas_texts)
-    engine = executor.engine
+    engine = executor.live_engine
     with executor.progress.stage("Card", needs.token_passes) as advance:
         measured = measure(engine, run.record.layout, cases, request.ablation, advance)
     write_record(request.path, _card(executor, run, request, cases, measured))
     if measured.use and not read_sample(run.folder):
-        with (
-            keeping_sample(executor, run) as texts,
-            executor.progress.stage("Texts for the explorer", sum(map(len, texts))) as advance,
-        ):
-            engine.observe(texts, advance)
+        observe_with_sample(executor, run, lambda _: None, whole_atlas=False)
 
 
 def _card(executor: Executor, run: Run, request: CardRequest, cases: Sequence[Case], measured: Measured) -> Card:
@@ -56,9 +52,7 @@ def _card(executor: Executor, run: Run, request: CardRequest, cases: Sequence[Ca
     texts_of = {axis: np.flatnonzero([case.axis == axis for case in cases]) for axis in request.items}
     effects = tokens.effects()
     contexts, others = tokens.contexts(generator(run.study.seed, "card", ablation.name))
-    logits = np.zeros(0)
-    if measured.written is not None and measured.written.any():
-        logits = logit_lens(executor.engine, measured.written)
+    logits = logit_lens(executor.live_engine, measured.written) if measured.written is not None else None
     return Card(
         name=ablation.name,
         is_family=request.is_family,
@@ -95,7 +89,7 @@ def _use_by_text(executor: Executor, run: Run, request: CardRequest, tokens: Tok
     )
     # A first token is routed alone as it is in its text, since it sees nothing else.
     firsts, first_of = np.unique(tokens.ids[tokens.starts], return_inverse=True)
-    alone = executor.engine.observe([(token,) for token in firsts.tolist()], lambda _: None).mass
+    alone = executor.live_engine.observe([(token,) for token in firsts.tolist()], lambda _: None).mass
     counts, mass, first = (
         table[:, atlas.members(experts)].sum(1, dtype=np.float64)
         for table in (atlas.measures["counts"], atlas.measures["mass"], alone)
@@ -113,7 +107,7 @@ def _interval(run: Run, cases: Sequence[Case], effects: Floats) -> Bounds | None
 
 
 def _promoted(tokenizer: Any, logits: Floats | None) -> list[Promoted]:
-    if logits is None or not len(logits) or not logits.std():
+    if logits is None or not logits.std():
         return []
     logits = logits[: len(tokenizer)]  # an output layer may be padded
     scores = (logits - logits.mean()) / logits.std()
