@@ -9,9 +9,10 @@ import numpy as np
 
 from lesion.core.conditions import BASELINE
 from lesion.core.requests import Floats
-from lesion.report.results import Results
+from lesion.report.results import Results, strongest_first
 from lesion.store.tables import read_table
 
+MOST_FAMILIES = 24
 ITEMS_SHOWN, TOKENS_SHOWN, LEAD_CHARACTERS, FULL_SHADE = 3, 200, 120, 8.0
 
 
@@ -38,13 +39,13 @@ class Affected:
 
 
 def most_affected(results: Results) -> Iterator[Affected]:
-    """For each family, in its first likelihood pass."""
+    """For each of the strongest families, in its first likelihood pass."""
     rows = results.folder.scores.frame(["pass", "condition", "axis", "item", "score", "token_nll"], with_tokens=True)
     items = read_table(results.folder.items, ["pass", "axis", "item", "pieces", "fields"])
     keys = zip(*(items[column].to_pylist() for column in ("pass", "axis", "item")), strict=True)
     row_of = {key: row for row, key in enumerate(keys)}
     groups = rows.groupby(["pass", "axis", "condition"])
-    for family, judged in results.verdict.families.items():
+    for family, judged in strongest_first(results.verdict)[:MOST_FAMILIES]:
         name = next((at for at, result in judged.passes.items() if result.unit == "nats"), None)
         if name is None:
             continue

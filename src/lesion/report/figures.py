@@ -10,6 +10,7 @@ from lesion.core.requests import Floats
 from lesion.families.atlas import top_half_jaccard
 from lesion.families.methods import over_the_rest
 from lesion.records.verdict import PassResult
+from lesion.report import discovery
 from lesion.report.drawing import BLUE, GREY, MARKS, ORANGE, errors, heatmap, label_points, panels, short, styled
 from lesion.report.followup_figures import followup_figure
 from lesion.report.results import Results
@@ -24,7 +25,11 @@ def all_figures(results: Results) -> dict[str, Figure]:
         drawn.append(causal_atlas)
     with styled():
         figures = {draw.__name__: draw(results) for draw in drawn}
-        return figures | {name: followup_figure(each) for name, each in results.followups.items() if each.family}
+        if results.verdict.discovery and (curves := discovery.figure(results.verdict.discovery)):
+            figures["search"] = curves
+        return figures | {
+            name: followup_figure(each) for name, each in results.followups.items() if each.kind != "trace"
+        }
 
 
 def _by_pass(

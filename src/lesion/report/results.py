@@ -1,9 +1,10 @@
 from dataclasses import dataclass
+from typing import get_args
 
 from lesion.families.atlas import Atlas
 from lesion.records.followup import FollowUpResult
 from lesion.records.registration import Registration
-from lesion.records.verdict import PassResult, Verdict
+from lesion.records.verdict import FamilyResult, PassResult, Verdict, VerdictName
 from lesion.store.folder import RunFolder
 
 
@@ -20,3 +21,7 @@ class Results:
         """Each family's result in one pass."""
         families = self.verdict.families
         return {name: each.passes[pass_name] for name, each in families.items() if pass_name in each.passes}
+
+
+def strongest_first(verdict: Verdict) -> list[tuple[str, FamilyResult]]:
+    return sorted(verdict.families.items(), key=lambda each: get_args(VerdictName).index(each[1].verdict))
