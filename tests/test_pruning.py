@@ -226,7 +226,9 @@ def test_an_uneven_family_is_refused_with_offers_that_work(tmp_path):
     model = save_tiny("deepseek_v3", tmp_path / "source")
     checkpoint = Checkpoint(str(tmp_path / "source"))
     family = even(checkpoint) | {1: [0, 1, 4, 8]}
-    with pytest.raises(lesion.LesionError, match="routing group.*pad drops all 10 and 8 more.*trim drops 9 of the 10"):
+    with pytest.raises(
+        lesion.LesionError, match="routing group.*pad drops the whole family and 8 more.*trim drops 9 of the 10"
+    ):
         prune(checkpoint, family, tmp_path / "out", UNPROVED)
     padded = prune(checkpoint, family, tmp_path / "pad", Settings("pad", options=Options(device="cpu")))
     trimmed = prune(checkpoint, family, tmp_path / "trim", replace(UNPROVED, fit="trim"))

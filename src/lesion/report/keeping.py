@@ -49,7 +49,7 @@ def conclusions(kept: Kept) -> list[str]:
 def _against_rivals(cost: Cost) -> str:
     parts = []
     for name, gap in cost.over_swaps.items():
-        verdict = "more" if gap.ci[0] > 0 else "less" if gap.ci[1] < 0 else "about as much"
+        verdict = "more" if gap.ci[0] > 0 else "less" if gap.ci[1] < 0 else "neither clearly more nor less"
         parts.append(f"choosing {NAMES[name]} loses {verdict} (difference {_shown(gap)})")
     return f"On {cost.axis} in {cost.pass_name}, {'; '.join(parts)}."
 

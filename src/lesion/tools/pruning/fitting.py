@@ -47,7 +47,7 @@ def count_to_drop(layout: Layout, family: ExpertSet, fit: Fit | None) -> int:
             f"{counts.max()}."
         )
     offers = [
-        f"--fit pad drops all {size} and {count * layers - size} more, those that do least ({count} a layer)."
+        f"--fit pad drops the whole family and {count * layers - size} more, those that do least ({count} a layer)."
         if name == "pad"
         else f"--fit trim drops {count * layers} of the {size} ({count} a layer)."
         for name, count in possible.items()
