@@ -7,7 +7,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 import transformers
-from architectures import plain_nll, save_tiny
+from architectures import byte_tokenizer, plain_nll, save_tiny
 from hypothesis import given
 from hypothesis import strategies as st
 from studies import text_study
@@ -18,16 +18,19 @@ from lesion.cli import app
 from lesion.core.experts import Layout, pairs
 from lesion.core.removal import as_flags, count_by_group, possible_sizes
 from lesion.followups.keep.chooser import Chooser, Texts
+from lesion.followups.keep.openings import opening_texts
 from lesion.items.stored import load_cases
 from lesion.store.folder import RunFolder
 
-TEXTS = Texts.of(dict.fromkeys(range(9), 10))
+TEXTS = Texts.of(dict.fromkeys(range(9), 10), openings=[9, 10, 11])
 
 
 class Pairs:
     """A made-up model, whose loss is a cost for each dropped expert and for each dropped pair in a layer."""
 
     gradients = True
+    sink = None
+    """An expert that only the last opening needs."""
 
     def __init__(self, layout, seed, lying=False):
         random, shape = np.random.default_rng(seed), (len(layout.layers), layout.experts)
@@ -38,8 +41,10 @@ class Pairs:
         return (self.alone * flags).sum() + np.einsum("le,lef,lf->", flags, self.together, flags)
 
     def nll(self, sets, texts):
-        assert texts == TEXTS.checking
-        return np.array([[self.loss(as_flags(self.layout, each))] * len(texts) for each in sets])
+        assert texts == TEXTS.checking + TEXTS.openings
+        losses = np.array([[self.loss(as_flags(self.layout, each))] * len(texts) for each in sets])
+        losses[:, -1] += [1000 * (self.sink in pairs(each)) for each in sets]
+        return losses
 
     def slopes(self, under, texts):
         assert not set(texts) & set(TEXTS.checking)
@@ -55,7 +60,7 @@ def test_a_choice_is_even_keeps_critical_experts_and_is_never_worse_than_its_sta
     keep, model = data.draw(st.sampled_from(possible_sizes(layout))), Pairs(layout, seed, lying)
     chooser = Chooser(model, layout, TEXTS, as_flags(layout, {2: [int(model.alone[1].argmin())]}))
     starts = {"right": chooser.ranked(model.alone, keep), "wrong": chooser.ranked(-model.alone, keep)}
-    dropped = chooser.choose(starts, 3, lambda _: None).dropped
+    dropped = chooser.choose(starts, 3, lambda _: None).best.dropped
     assert (count_by_group(layout, dropped) == (12 - keep) // groups).all() and not (dropped & chooser.critical).any()
     assert model.loss(dropped) <= min(map(model.loss, starts.values()))
 
@@ -68,8 +73,27 @@ def test_swaps_close_most_of_the_gap_between_a_ranking_and_the_best_choice():
     best = sum(
         min(model.loss(as_flags(layout, {layer: each})) for each in combinations(range(8), 4)) for layer in range(12)
     )
-    found = model.loss(chooser.choose({"alone": start}, 8, lambda _: None).dropped)
+    found = model.loss(chooser.choose({"alone": start}, 8, lambda _: None).best.dropped)
     assert found - best < (model.loss(start) - best) / 2
+
+
+def test_an_expert_that_only_an_unseen_first_token_needs_is_kept():
+    layout = Layout(tuple(range(12)), 8, 2)
+    model = Pairs(layout, 0)
+    model.sink, model.alone[0, 0] = (0, 0), -5  # on the atlas, dropping it helps
+    chooser = Chooser(model, layout, TEXTS, as_flags(layout, {}))
+    safe = model.alone.copy()
+    safe[0, 0] = 9
+    starts = {"best on the atlas": chooser.ranked(model.alone, 4), "safe": chooser.ranked(safe, 4)}
+    chosen = chooser.choose(starts, 2, lambda _: None)
+    assert chosen.start == "safe" and not chosen.best.dropped[0, 0] and chosen.best.rise < chosen.start_rise
+
+
+def test_openings_begin_with_a_newline_too_and_keep_a_start_token():
+    tokenizer = byte_tokenizer("<s> $A")
+    texts = opening_texts(tokenizer, [tokenizer.encode("Write this."), tokenizer.encode("Write that.")])
+    assert {"<s>\nWrite this.", "<s>\nWrite that."} & set(map(tokenizer.decode, texts))
+    assert all(text.count(tokenizer.bos_token_id) == 1 for text in texts)
 
 
 @pytest.fixture(scope="module")

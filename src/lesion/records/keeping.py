@@ -24,6 +24,8 @@ class Choice(Sealed):
     """The ranking that the swaps began from."""
     start_rise: float
     rounds: list[Round]
+    breakage: float
+    """Above 0 if some first token still ruins the text after it."""
     gradients: bool
     """Without them, no swaps are tried."""
 

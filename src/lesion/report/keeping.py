@@ -40,6 +40,8 @@ def conclusions(kept: Kept) -> list[str]:
     lines = [f"The {kept.keep} experts a layer were chosen on atlas text for {kept.axis}: {how}."]
     if not choice.gradients:
         lines.append("No swaps were tried, as this model gives no gradients on this engine or in this memory.")
+    if choice.breakage > 0:
+        lines.append("Some first tokens cost the text after them over 2 nats more than others do. Keep more experts.")
     own = [cost for cost in kept.costs if cost.axis in kept.on_axes]
     if not own:
         lines.append(f"No pass that was scored measures {kept.axis} itself.")

@@ -10,6 +10,7 @@ L MoE layers, E experts.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,9 @@ SHORTER = 3
 """A step this many times shorter is tried too."""
 LARGEST_SLOPE = 0.3
 """For one token. A few have slopes a thousand times the others', and would decide every estimate."""
+BROKEN_NATS, BREAKAGE_WEIGHT = 2.0, 0.25
+"""An opening that costs this much more than the median one has broken the model, which outweighs any round's gain."""
+EARLY = 1 / 3
 
 
 class Swap(NamedTuple):
@@ -39,18 +43,20 @@ class Swap(NamedTuple):
 
 @dataclass(frozen=True)
 class Texts:
-    """Rows of the atlas."""
+    """As the probe numbers them."""
 
     fitting: list[list[int]]
     """A batch for each round, in turn."""
     checking: list[int]
+    openings: list[int]
 
     @staticmethod
-    def of(lengths: Mapping[int, int]) -> "Texts":
+    def of(lengths: Mapping[int, int], openings: Sequence[int]) -> "Texts":
         """Every third text checks, until those are enough."""
         rows = list(lengths)
         checking = _batches(rows[::3], lengths, CHECKING_TOKENS)[0]
-        return Texts(_batches([row for row in rows if row not in checking], lengths, FITTING_TOKENS), checking)
+        fitting = _batches([row for row in rows if row not in checking], lengths, FITTING_TOKENS)
+        return Texts(fitting, checking, list(openings))
 
 
 def _batches(rows: list[int], lengths: Mapping[int, int], tokens: int) -> list[list[int]]:
@@ -59,8 +65,22 @@ def _batches(rows: list[int], lengths: Mapping[int, int], tokens: int) -> list[l
 
 
 @dataclass(frozen=True)
-class Chosen:
+class Checked:
+    """A mask, and what exact ablation says of it."""
+
     dropped: Flags
+    rise: float
+    breakage: float
+    """How far its worst opening is past `BROKEN_NATS`."""
+
+    @property
+    def loss(self) -> float:
+        return self.rise + BREAKAGE_WEIGHT * self.breakage
+
+
+@dataclass(frozen=True)
+class Chosen:
+    best: Checked
     start: str
     start_rise: float
     rounds: list[Round]
@@ -79,34 +99,48 @@ class Chooser:
         return lowest(self.layout, worth, self.layout.experts - keep, last=self.critical)
 
     def choose(self, starts: Mapping[str, Flags], rounds: int, advance: Callable[[float], None]) -> Chosen:
-        baseline, *losses = self._nll([np.zeros_like(self.critical), *starts.values()])
-        start_loss, start = min(zip(losses, starts, strict=True))
+        checked = dict(zip(starts, self._check(list(starts.values())), strict=True))
+        start = min(checked, key=lambda name: checked[name].loss)
         advance(1)
-        loss, dropped, history = start_loss, starts[start], []
-        step = max(1, round(FIRST_STEP * min(dropped.sum(), (~dropped).sum())))
-        refuted = np.zeros_like(dropped)
+        current, history = checked[start], []
+        step = max(1, round(FIRST_STEP * min(current.dropped.sum(), (~current.dropped).sum())))
+        refuted = np.zeros_like(self.critical)
         for index in range(rounds if self.probe.gradients else 0):
             batch = self.texts.fitting[index % len(self.texts.fitting)]
-            slopes = self.probe.slopes(as_experts(self.layout, dropped), batch)  # [text, L, E]
-            swaps = self._swaps(dropped, slopes.mean(0), self.critical | refuted)[:step]
+            slopes = self.probe.slopes(as_experts(self.layout, current.dropped), batch)  # [text, L, E]
+            swaps = self._swaps(current.dropped, slopes.mean(0), self.critical | refuted)
             if not swaps:
                 break
-            sizes = sorted({len(swaps), max(1, len(swaps) // SHORTER)})
-            trials = [_swapped(dropped, swaps[:size]) for size in sizes]
-            tried = self._nll(trials)
-            best, made = int(np.argmin(tried)), 0
-            if tried[best] < loss:
-                loss, dropped, made = tried[best], trials[best], sizes[best]
-            else:  # one of the most promising swaps is a mistake, and the same estimate would offer it again
-                refuted |= trials[0] != dropped
+            trials = self._try(current, swaps, step)
+            best = min([current, *trials], key=lambda each: each.loss)
+            if best is current:  # one of the first swaps is a mistake, and the same estimate would offer it again
+                refuted |= trials[0].dropped != current.dropped
                 step = max(1, step // 2)
-            history.append(Round(swaps=made, rise=loss - baseline))
+            history.append(Round(swaps=int((best.dropped & ~current.dropped).sum()), rise=best.rise))
+            current = best
             advance(1)
-        return Chosen(dropped, start, start_loss - baseline, history)
+        return Chosen(current, start, checked[start].rise, history)
 
-    def _nll(self, masks: Sequence[Flags]) -> list[float]:
-        sets = [as_experts(self.layout, mask) for mask in masks]
-        return [float(row.mean()) for row in self.probe.nll(sets, self.texts.checking)]
+    def _try(self, current: Checked, swaps: list[Swap], step: int) -> list[Checked]:
+        """A short step and a whole one."""
+        whole = min(step, len(swaps))
+        sizes = sorted({max(1, whole // SHORTER), whole})
+        trials = self._check([_swapped(current.dropped, swaps[:size]) for size in sizes])
+        if trials[-1].breakage > current.breakage:  # sinks are built in the first layers, so try the others alone
+            late = [swap for swap in swaps if swap.row >= EARLY * len(self.layout.layers)]
+            trials += self._check([_swapped(current.dropped, late[:step])])
+        return trials
+
+    def _check(self, masks: Sequence[Flags]) -> list[Checked]:
+        sets, texts = [as_experts(self.layout, mask) for mask in masks], self.texts
+        rises = self.probe.nll(sets, [*texts.checking, *texts.openings]) - self._baseline
+        ordinary, openings = np.split(rises, [len(texts.checking)], axis=1)
+        breakage = (openings.max(1) - np.median(openings, axis=1) - BROKEN_NATS).clip(min=0)
+        return [Checked(*each) for each in zip(masks, ordinary.mean(1).tolist(), breakage.tolist(), strict=True)]
+
+    @cached_property
+    def _baseline(self) -> Floats:
+        return self.probe.nll([{}], [*self.texts.checking, *self.texts.openings])
 
     def _swaps(self, dropped: Flags, effects: Floats, fixed: Flags) -> list[Swap]:
         """Those that should help, best first. Each stays within a routing group, so that the counts stay equal."""

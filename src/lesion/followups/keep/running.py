@@ -16,6 +16,7 @@ from lesion.execution.run import Run
 from lesion.followups.evaluation import comparison_of
 from lesion.followups.keep.chooser import LARGEST_SLOPE, Chooser, Texts
 from lesion.followups.keep.design import OWN, RANDOM, Request, experiments, rankings
+from lesion.followups.keep.openings import opening_texts
 from lesion.followups.running import ModelPlace, conduct, place_of, reopen_model
 from lesion.records.followup import Experiment
 from lesion.records.keeping import Choice, Cost, Kept
@@ -81,15 +82,17 @@ def _choice_path(folder: RunFolder, request: Request) -> Path:
 def _choose(executor: Executor, run: Run, request: Request, gradients: bool) -> Choice:
     registration, tokens = run.folder.registered(), run.atlas_texts
     layout, own = registration.layout, request.own(registration)
-    texts = Texts.of({row: len(tokens[row]) for row, case in enumerate(run.atlas_cases) if case.axis in own})
-    probe = EngineProbe(executor.engine, tokens, "mask", gradients, LARGEST_SLOPE)
+    lengths = {row: len(tokens[row]) for row, case in enumerate(run.atlas_cases) if case.axis in own}
+    openings = opening_texts(executor.model.checkpoint.tokenizer, [tokens[row] for row in lengths])
+    texts = Texts.of(lengths, range(len(tokens), len(tokens) + len(openings)))
+    probe = EngineProbe(executor.engine, [*tokens, *openings], "mask", gradients, LARGEST_SLOPE)
     chooser = Chooser(probe, layout, texts, as_flags(layout, registration.critical))
     starts = {
         name: chooser.ranked(worth, request.keep) for name, worth in rankings(run.folder.load_atlas(), own).items()
     }
     with executor.progress.stage("Choosing", 1 + request.rounds) as advance:
         chosen = chooser.choose(starts, request.rounds, advance)
-    masks = {OWN: chosen.dropped} | {name: starts[name] for name in RIVALS if name in starts}
+    masks = {OWN: chosen.best.dropped} | {name: starts[name] for name in RIVALS if name in starts}
     return Choice(
         axis=request.axis,
         keep=request.keep,
@@ -97,6 +100,7 @@ def _choose(executor: Executor, run: Run, request: Request, gradients: bool) -> 
         start=chosen.start,
         start_rise=chosen.start_rise,
         rounds=chosen.rounds,
+        breakage=chosen.best.breakage,
         gradients=gradients,
     )
 
