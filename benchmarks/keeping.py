@@ -41,11 +41,13 @@ if __name__ == "__main__":
     parser.add_argument("--draws", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
-    audit = lesion.run(study(given.model, given.corpora.resolve(), given.atlas_items), given.out, "register")
+    audit = lesion.run(
+        study(given.model, given.corpora.resolve(), given.atlas_items), given.out, "register", cache=False
+    )
     for axis in ("code", "zh"):
         began = time.process_time()
         kept = Kept.model_validate(
-            audit.keep(axis, given.keep, items=given.items, draws=given.draws, rounds=given.rounds)
+            audit.keep(axis, given.keep, items=given.items, draws=given.draws, rounds=given.rounds, cache=False)
         )
         print(f"\nKept for {axis}, in {time.process_time() - began:.0f} s of processor time\n")
         print(markdown_table(*cost_table(kept)), *conclusions(kept), sep="\n", flush=True)

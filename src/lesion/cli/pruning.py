@@ -35,6 +35,7 @@ def keep(
     pipeline_parallel: shared.PipelineParallel = 1,
     expert_parallel: shared.ExpertParallel = False,
     vllm: shared.Vllm = "{}",
+    no_cache: shared.NoCache = False,
     as_json: shared.Json = False,
 ) -> None:
     """Keep only some experts a layer for an axis, and measure what that costs."""
@@ -42,6 +43,7 @@ def keep(
     from lesion.report.keeping import show_kept
 
     how = shared.engine_options(memory, device, device_map, tensor_parallel, pipeline_parallel, expert_parallel, vllm)
+    how["cache"] = not no_cache
     found = lesion.load(folder).keep(axis, count, passes or (), items, draws, rounds, model, remote_code, **how)
     shared.answer(Kept.model_validate(found), as_json, show_kept)
 
@@ -74,6 +76,7 @@ def prune(
     pipeline_parallel: shared.PipelineParallel = 1,
     expert_parallel: shared.ExpertParallel = False,
     vllm: shared.Vllm = "{}",
+    no_cache: shared.NoCache = False,
     as_json: shared.Json = False,
 ) -> None:
     """Write a smaller checkpoint that stock transformers loads."""
@@ -84,6 +87,7 @@ def prune(
     if drop is not None and (passes or items):
         raise LesionError("--pass and --items go with --for, which measures the held-out cost.")
     how = shared.engine_options(memory, device, device_map, tensor_parallel, pipeline_parallel, expert_parallel, vllm)
+    how["cache"] = not no_cache
 
     from lesion.engines.protocol import Options
     from lesion.followups.running import ModelPlace
