@@ -86,6 +86,23 @@ def test_a_model_split_by_a_device_map_scores_the_same(tmp_path):
         )
 
 
+WATCHED = """
+# A network file system remembers a miss, so the second rank's every look into the run folder is noted.
+import os, sys
+from lesion.cli import main
+
+def stat(path, *args, real=os.stat, **kwargs):
+    if str(path).startswith(sys.argv[-1]):
+        with open(__file__.replace(".py", ".log"), "a") as log:
+            print(os.access(path, os.F_OK), path, file=log)
+    return real(path, *args, **kwargs)
+
+if os.environ["RANK"] == "1":
+    os.stat = stat
+main()
+"""
+
+
 def test_two_ranks_give_one_ranks_verdict_also_after_one_is_killed(tmp_path, monkeypatch):
     save_tiny("granitemoe", tmp_path / "model")
     more = "".join(f'[passes.p{n}]\ndata = "{{axis}}.jsonl"\nmax_tokens = {12 + n}\n' for n in range(8))
@@ -97,9 +114,10 @@ def test_two_ranks_give_one_ranks_verdict_also_after_one_is_killed(tmp_path, mon
         with socket.create_server(("127.0.0.1", 0)) as free:
             loopback = ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
         ranks = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *loopback]
-        return subprocess.Popen(
-            [*ranks, "-m", "lesion", "run", study, "--out", tmp_path / "two"], stdout=subprocess.PIPE, text=True
-        )
+        arguments = [tmp_path / "watched.py", "run", study, "--out", tmp_path / "two"]
+        return subprocess.Popen([*ranks, *arguments], stdout=subprocess.PIPE, text=True)
+
+    (tmp_path / "watched.py").write_text(WATCHED)
 
     with launch() as launcher:
         wait_for_scores(launcher, tmp_path / "two")
@@ -108,3 +126,5 @@ def test_two_ranks_give_one_ranks_verdict_also_after_one_is_killed(tmp_path, mon
     with launch() as launcher:
         assert launcher.stdout.read().count("Report:") == 1
     assert (tmp_path / "two" / "verdict.json").read_bytes() == (tmp_path / "one" / "verdict.json").read_bytes()
+    looked_for = [line.split(" ", 1) for line in (tmp_path / "watched.log").read_text().splitlines()]
+    assert looked_for and not [path for found, path in looked_for if found == "False"]

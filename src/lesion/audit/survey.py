@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lesion.audit.routing_sample import keeping_sample
+from lesion.audit.routing_sample import observe_with_sample
 from lesion.core.conditions import BASELINE, OPERATORS, Condition
 from lesion.core.experts import from_pairs
 from lesion.core.requests import Floats
@@ -27,9 +27,10 @@ Expert = tuple[int, int]
 def map_routing(executor: Executor, run: Run) -> None:
     if run.folder.atlas.exists():
         return
-    texts, axes, engine = run.atlas_texts, run.atlas_axes, executor.engine
-    with executor.progress.stage("Atlas", sum(map(len, texts))) as advance, keeping_sample(executor, run):
-        traffic = engine.observe(texts, advance)
+    axes = run.atlas_axes
+    executor.model.get()  # before the stage's clock starts
+    with executor.progress.stage("Atlas", sum(map(len, run.atlas_texts))) as advance:
+        traffic = observe_with_sample(executor, run, advance)
     measures = {name: values for name, values in vars(traffic).items() if values is not None}
     labels = np.array([axes.index(case.axis) for case in run.atlas_cases])
     narrow = {name: values.astype(np.int32 if name == "counts" else np.float32) for name, values in measures.items()}
