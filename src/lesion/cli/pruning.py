@@ -100,7 +100,8 @@ def prune(
     settings = pruning.Settings(
         fit, data, proof, Options.of(memory, device=device, device_map=device_map), ShownProgress()
     )
-    opened = Source.open(source, revision, ModelPlace(model and str(model), remote_code), must_be_run=drop is None)
+    place = ModelPlace(None if model is None else str(model), remote_code)
+    opened = Source.open(source, revision, place, must_be_run=drop is None)
     if axis is None or count is None:
         pruned = pruning.prune(opened.checkpoint, opened.family(drop or ""), out, settings)
     else:
