@@ -12,13 +12,13 @@ from transformers.activations import ACT2FN
 from lesion.engines.hf.fast import cpu
 from lesion.engines.hf.fast.copying import WideCopies
 from lesion.engines.hf.fast.fusion import Fusion
-from lesion.engines.hf.fast.probing import experts_forms, norm_form
+from lesion.engines.hf.fast.probing import experts_forms, gated_curve, norm_form
 from lesion.engines.hf.fast.rotary import Rotary
 from lesion.engines.kernels.forms import Activation, ExpertsForm, NormForm
 from lesion.routing.sites import find_routers
 
 pytest.importorskip("triton")
-from lesion.engines.kernels import attention, convolution, experts, loss, norm, ranking
+from lesion.engines.kernels import activation, attention, convolution, experts, loss, norm, ranking
 
 DEVICE, DTYPE, TOLERANCE = ("cuda", torch.bfloat16, 1e-2) if torch.cuda.is_available() else ("cpu", torch.float32, 1e-5)
 
@@ -86,14 +86,25 @@ def test_a_limit_on_the_curve_is_told_from_a_limit_on_the_gate():
     assert_near(ours, module._apply_gate(states @ module.gate_up_proj[1].T) @ module.down_proj[1].T)
 
 
-@pytest.mark.parametrize("activation", ["tanh", "mish", "gelu_10"])
-def test_experts_of_another_form_are_left_alone(activation):
+@pytest.mark.parametrize("name", ["tanh", "mish", "gelu_10"])
+def test_experts_of_another_form_are_left_alone(name):
     module = experts_module("qwen3_moe", "Qwen3MoeExperts", 40, 24, 3)
-    module.act_fn = ACT2FN[activation]
+    module.act_fn = ACT2FN[name]
     assert "unknown form" in experts_forms([module])
 
 
-@pytest.mark.parametrize("typical_keys", [10, 2000])
+@pytest.mark.parametrize(("name", "curve"), [("silu", "silu"), ("gelu_pytorch_tanh", "gelu_tanh"), ("gelu_10", None)])
+@torch.no_grad()
+def test_a_shared_expert_matches_the_models_own(name, curve):
+    module = of("qwen3_moe", "Qwen3MoeMLP")(small_config(CONFIG_MAPPING["qwen3_moe"], hidden_act=name))
+    assert gated_curve(module) == curve
+    if curve:
+        gates, values = 3 * random(2, 70, 40)
+        exact = module.act_fn(gates.double()) * values
+        assert_near(activation.gated(curve, gates, values), exact)
+
+
+@pytest.mark.parametrize(("hopper", "typical_keys"), [(False, 10), (True, 10), (True, 2000)])
 @pytest.mark.parametrize(
     ("heads", "key_heads", "size", "value_size", "window", "has_sinks", "cap"),
     [
@@ -105,7 +116,12 @@ def test_experts_of_another_form_are_left_alone(activation):
         (1, 1, 512, 512, 150, False, None),
     ],
 )
-def test_attention_matches_each_text_alone(heads, key_heads, size, value_size, window, has_sinks, cap, typical_keys):
+def test_attention_matches_each_text_alone(
+    heads, key_heads, size, value_size, window, has_sinks, cap, hopper, typical_keys, monkeypatch
+):
+    if hopper and DEVICE == "cuda" and not attention.is_hopper_class(torch.device(DEVICE)):
+        pytest.skip("these tiles do not fit this GPU")
+    monkeypatch.setattr(attention, "is_hopper_class", lambda _: hopper)
     lengths, scale, sinks = [3, 1, 290, 20], 2 / size**0.5, 3 * random(heads) if has_sinks else None
     query, key = random(314, heads, size).transpose(0, 1), random(key_heads, 314, size)
     value = random(314, key_heads, 2 * value_size)[..., value_size:].transpose(0, 1)

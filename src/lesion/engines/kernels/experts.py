@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from lesion.engines.kernels.activation import curved
 from lesion.engines.kernels.forms import ExpertsForm
 from lesion.engines.kernels.launching import is_hopper_class, launch
 
@@ -59,19 +60,6 @@ def _locate(table: tl.tensor, work: int, tiles: int, ACROSS: tl.constexpr) -> tl
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), within // height
 
 
-@triton.jit
-def _curve(x: tl.tensor, CURVE: tl.constexpr, SLOPE: tl.constexpr) -> tl.tensor:
-    if CURVE == "silu":
-        y = x * tl.sigmoid(SLOPE * x)
-    elif CURVE == "gelu_tanh":
-        y = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-    elif CURVE == "gelu":
-        y = 0.5 * x * (1 + tl.erf(0.7071067811865476 * x))
-    else:
-        y = tl.where(x < 0, 0, x * x)
-    return y
-
-
 @triton.jit(do_not_specialize=["active"])
 def _up(
     hidden: tl.tensor, matrices: tl.tensor_descriptor, biases: tl.tensor, order: tl.tensor, table: tl.tensor,
@@ -113,7 +101,7 @@ def _up(
             gate = both
         if LIMIT is not None and not LIMITS_CURVE:
             gate = tl.where(gate > LIMIT, LIMIT, gate)  # unlike `minimum`, this keeps a NaN
-        result = _curve(gate, CURVE, SLOPE)
+        result = curved(gate, CURVE, SLOPE)
         if LIMIT is not None and LIMITS_CURVE:
             result = tl.where(result > LIMIT, LIMIT, result)
         if PARTS == 2:

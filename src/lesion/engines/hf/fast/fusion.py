@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from lesion.core.patching import patched
 from lesion.engines.hf.fast import cpu, rotary
 from lesion.engines.hf.fast.copying import with_wide_copies
-from lesion.engines.hf.fast.probing import experts_forms, norm_form
+from lesion.engines.hf.fast.probing import experts_forms, gated_curve, norm_form
 from lesion.engines.hf.fast.ranking import fast_ranking
 from lesion.engines.hf.stock import Patch, is_stock
-from lesion.engines.kernels.forms import NormForm
+from lesion.engines.kernels.forms import Curve, NormForm
 from lesion.routing.sites import Routers, Site
 
 
@@ -28,6 +28,12 @@ class Fusion:
         if self.on_gpu:
             from lesion.engines.kernels.experts import experts_forward as forward
             from lesion.engines.kernels.norm import normalize
+
+            self.patches += [
+                (module, "forward", partial(_gated_forward, module, curve))
+                for module in routers.layers.modules()
+                if "up_proj" in module._modules and (curve := gated_curve(module))
+            ]
         else:
             self.patches += [
                 (module, "forward", partial(cpu.linear_forward, module))
@@ -69,6 +75,12 @@ def _norm_forward(normalize: Callable[..., Tensor], module: Any, form: NormForm,
     if mixed or torch.is_grad_enabled() or any(gate is not None and gate.shape != hidden.shape for gate in gates):
         return type(module).forward(module, *args, **kwargs)
     return normalize(form, hidden, weight, *gates)
+
+
+def _gated_forward(module: Any, curve: Curve, hidden: Tensor) -> Tensor:
+    from lesion.engines.kernels.activation import gated
+
+    return module.down_proj(gated(curve, module.gate_proj(hidden), module.up_proj(hidden)))
 
 
 def _experts_patch(site: Site, forward: Callable[..., Tensor]) -> Patch:

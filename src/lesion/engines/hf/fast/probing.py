@@ -9,9 +9,13 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
+from lesion.core.patching import patched
 from lesion.engines.hf.stock import is_hooked, is_stock
 from lesion.engines.kernels.forms import Activation, Curve, ExpertsForm, Gating, NormForm
 
+SAMPLE = 100 * torch.randn(4, 512, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32) ** 5
+"""Inputs of an activation, from near 0 to far past any limit."""
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _norm_forms: dict[Any, NormForm | None] = {}
 """A model has hundreds of norms, and a few kinds of them."""
 
@@ -51,13 +55,38 @@ def _experts_form(module: Any, likely: list[Activation]) -> ExpertsForm | str:
         return "they have quantized or further weights"
     if any(size % 8 for size in module.down_proj.shape[1:]):
         return "their sizes are not multiples of 8"
-    sample = 100 * torch.randn(4, 512, generator=torch.Generator().manual_seed(0)) ** 5
-    theirs = activate(sample.clone())
+    theirs = activate(SAMPLE.clone())
     for activation in chain(likely, _activations(module)):
         candidate = replace(form, activation=activation)
-        if torch.allclose(candidate.activate(sample).asinh(), theirs.asinh(), atol=1e-4, rtol=0):
+        if _agree(candidate.activate(SAMPLE), theirs):
             return candidate
     return "their activation is of an unknown form"
+
+
+def gated_curve(module: Any) -> Curve | None:
+    """The curve of a shared expert or dense layer that computes `down(curve(gate(x)) * up(x))` and nothing else."""
+    parts = [module._modules.get(name) for name in PROJECTIONS]
+    if any(type(part) is not nn.Linear for part in parts) or not is_stock(module) or is_hooked(module):
+        return None
+    if len(list(module.parameters())) != sum(len(part._parameters) - (part.bias is None) for part in parts):
+        return None
+    gate, value = SAMPLE.chunk(2, -1)
+    with (
+        patched(module.gate_proj, "forward", lambda x: gate * x),
+        patched(module.up_proj, "forward", lambda x: value * x),
+        patched(module.down_proj, "forward", torch.clone),
+    ):
+        try:
+            theirs = module(torch.ones_like(gate))
+        except (RuntimeError, ValueError, TypeError, IndexError):  # it wants other shapes or inputs
+            return None
+    return next((curve for curve in get_args(Curve) if _agree(Activation(curve)(gate, value), theirs)), None)
+
+
+def _agree(ours: Tensor, theirs: Any) -> bool:
+    """Within 1e-4: absolute for small numbers, and relative for large ones."""
+    alike = isinstance(theirs, Tensor) and theirs.shape == ours.shape
+    return alike and torch.allclose(ours.asinh(), theirs.asinh(), atol=1e-4, rtol=0)
 
 
 def _activations(module: nn.Module) -> Iterator[Activation]:
