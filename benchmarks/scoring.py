@@ -26,7 +26,7 @@ CASES = {
     "mixed": ("mixed", 110_000, 4, [8192, 16384]),
     "short": ("short", 48_000, 2, [16384]),
     "long": ("long", 48_000, 2, [16384]),
-    "10k": ("mixed", 10_000, 10, [4096]),
+    "10k": ("mixed", 10_000, 10, [4096, 8192]),
     "2k": ("mixed", 2_000, 10, [2048, 8192]),
 }
 """Lengths, tokens, masks, and the batch sizes that the peer tries."""
@@ -88,6 +88,7 @@ def measure(name, options, matrix_rate):
         case: sum(map(len, items)) * len(masks) / timed(lambda i=items, m=masks: lesion.nll(model, i, m))[0]
         for case, (items, masks, _) in cases.items()
     }
+    release()
     peers = []
     for compiled in (False, True):
         if compiled:

@@ -77,7 +77,8 @@ def _absorb(
 def _attention(
     queries: tl.tensor, key_source: tl.tensor, rest_source: tl.tensor, value_source: tl.tensor,
     sinks: tl.tensor, earliest_keys: tl.tensor, output: tl.tensor, head_stride: int, token_stride: int,
-    key_head_stride: int, key_token_stride: int, value_head_stride: int, value_token_stride: int, length: int, scale: float,
+    key_head_stride: int, key_token_stride: int, value_head_stride: int, value_token_stride: int,
+    length: int, scale: float,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
     VALUE_SIZE: tl.constexpr, VALUES: tl.constexpr, CAP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     OPEN_LOOP: tl.constexpr, DESCRIBED: tl.constexpr,
