@@ -53,9 +53,12 @@ def random_model(shape, device="cuda", dtype=torch.bfloat16, **overrides):
     with torch.device(device):
         config = transformers.AutoConfig.for_model(kind, **settings)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False)
-    if shape != "granite":
+    if shape not in ("granite", "gemma4"):  # these scale their embeddings themselves
         # Tiny embeddings let attention's mean swamp every token, and all of them would take the same few experts.
-        model.get_input_embeddings().weight.mul_(1 if shape == "gemma4" else 50)
+        model.get_input_embeddings().weight.mul_(50)
+        if config.tie_word_embeddings:  # or each token would give itself a logit in the thousands
+            last_norm = [part for name, part in model.model.named_children() if "norm" in name][-1]
+            last_norm.weight.div_(500)
     for name, weight in model.named_parameters():
         if name.endswith(("gate.weight", "router.weight")) and not weight.any():  # some routers begin at zero
             weight.normal_(0, 0.02)
