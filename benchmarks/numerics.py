@@ -19,9 +19,9 @@ SMALLER = {
     "granite": {},
     "qwen3": dict(num_hidden_layers=6),
     "gpt-oss": dict(num_hidden_layers=2),
-    "qwen3.5": dict(num_hidden_layers=4, num_experts=64),
-    "gemma4": dict(num_hidden_layers=6, num_experts=32),
-    "glm4.7": dict(num_hidden_layers=4),
+    "qwen3.5": dict(num_hidden_layers=4, num_experts=64, vocab_size=16384),
+    "gemma4": dict(num_hidden_layers=6, num_experts=32, vocab_size=16384),
+    "glm4.7": dict(num_hidden_layers=4, vocab_size=16384),
 }
 """So that fp32 fits."""
 
@@ -61,4 +61,5 @@ if __name__ == "__main__":
     for name in sys.argv[1:] or SMALLER:
         accuracy(name, **SMALLER[name])
         torch.cuda.empty_cache()
-    loss_memory()
+    if not sys.argv[1:]:
+        loss_memory()
