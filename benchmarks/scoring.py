@@ -33,8 +33,8 @@ CASES = {
 """Lengths, tokens, masks, and the peer's batch sizes. Stock, the slower peer, tries only the first."""
 FEW_LAYERS = {"qwen3.5": 4, "lfm2": 4, "command": 4}
 """One of each kind. Others need 2."""
-SLOW_TO_COMPILE = ["gemma4", "qwen3.5"]
-"""The first compiles for two minutes, and the second had not ended after five."""
+SLOW_TO_COMPILE = ["gemma4", "gpt-oss", "qwen3.5"]
+"""They compile again for new batch shapes. Qwen3.5 had not ended after five minutes."""
 
 
 def work(model, case):

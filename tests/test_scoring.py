@@ -51,12 +51,12 @@ def test_no_way_to_split_by_length_pads_less(lengths, overhead):
 
 
 def test_a_padded_model_runs_a_job_in_batches_of_like_length(monkeypatch):
-    model, items = tiny("deepseek_v32", num_hidden_layers=2), random_items(4, 300, 9, 6, 280, 5)
+    model, items = tiny("deepseek_v32", num_hidden_layers=2), random_items(4, 100, 9, 6, 90, 5)
     engine, shapes, score = TransformersEngine(model, items, 0), [], Runner.score
     monkeypatch.setattr(Runner, "score", lambda r, tasks, a: shapes.append(tasks[0].batch.shape) or score(r, tasks, a))
     spans = [Span(tuple(item), start=2) for item in items]
     scores = next(engine.score([Job(spans, [BASELINE])], silently))
-    assert shapes == [(2, 299), (4, 8)]
+    assert shapes == [(2, 99), (4, 8)]
     np.testing.assert_allclose(span_means(scores, spans)[0], [plain_nll(model, item, 2) for item in items], atol=1e-5)
 
 

@@ -20,7 +20,7 @@ from lesion.core.requests import Completion, Floats, Prompt, Span, Traffic
 from lesion.engines.hf import attribution, generation
 from lesion.engines.hf.batch import Batch
 from lesion.engines.hf.fast import cpu
-from lesion.engines.hf.memory import footprint, free_memory, kind
+from lesion.engines.hf.memory import footprint, free_memory
 from lesion.engines.hf.plan import ExecutionMode, Plan
 from lesion.engines.hf.runner import Runner, Task, device_of
 from lesion.engines.hf.selftest import choose_plan
@@ -33,8 +33,8 @@ from lesion.routing.wrappers import structure
 
 WORTH_COMPILING = 1e14
 """Operations. A shorter job ends on the library's path in less time than the kernels take to load."""
-BATCH_OVERHEAD = {"cuda": 1024, "cpu": 128}
-"""About what one more batch costs, in tokens: its launches, and a read of the weights."""
+GPU_BATCH_COST, CPU_EXPERT_COST = 1024, 4
+"""About what one more batch costs, in tokens: a GPU's launches, and a processor's read of each expert's weights."""
 
 _plans: WeakKeyDictionary[Any, dict[Any, Plan]] = WeakKeyDictionary()
 
@@ -154,7 +154,8 @@ class TransformersEngine:
         """Texts that run together. Padded ones are split by length, wherever that saves more than a batch costs."""
         if self.setup.packed:
             return [list(range(len(lengths)))]
-        return like_lengths(lengths, BATCH_OVERHEAD[kind(self.runner.device)])
+        layout, on_gpu = self.runner.routers.layout, self.runner.device.type == "cuda"
+        return like_lengths(lengths, GPU_BATCH_COST if on_gpu else CPU_EXPERT_COST * layout.experts // layout.active)
 
     def _score_batches(self, jobs: Sequence[Job], advance: Advance) -> Iterator[Floats]:
         rows: list[Floats] = []
@@ -207,6 +208,7 @@ class TransformersEngine:
             if len(wave) == 1 and len(wave[0].job.conditions) == 1:
                 raise _out_of_memory() from error
         # Hold fewer hidden states at once. The batches stay as they are.
+        self.runner.stop_replaying()
         torch.cuda.empty_cache()
         if len(wave) > 1:
             middle = len(wave) // 2

@@ -93,6 +93,10 @@ class Runner:
         """Whether the model is known to keep all its state in the attention cache."""
         return self.mode.packed and not self.recurrent.mixers
 
+    def stop_replaying(self) -> None:
+        """Gives back the memory that recordings hold."""
+        self._recorder = None
+
     @contextmanager
     def engaged(self, mode: ExecutionMode | None = None, gradients: bool = False) -> Iterator[None]:
         """Everything that lesion does to a model happens inside this, and is undone after it.
