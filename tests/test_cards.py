@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import Counter
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,7 +18,7 @@ from test_run import run
 from test_vllm import SIZES, arguments  # noqa: F401
 
 import lesion
-from lesion.core.conditions import BASELINE
+from lesion.core.conditions import BASELINE, Condition
 from lesion.core.errors import LesionError
 from lesion.core.requests import Span
 from lesion.engines.hf.engine import TransformersEngine
@@ -153,6 +154,17 @@ def test_the_atlas_pass_keeps_each_tokens_routing(mapped):
     assert np.allclose(sample.shares, np.concatenate([each.shares for each in seen], 1), atol=1e-3)
     whole = [byte_tokenizer().decode(case.spans[0].tokens).rstrip("\ufffd") for case in cases]
     assert ["".join(text.pieces) for text in sample.texts] == whole
+
+
+def test_only_scored_tokens_count(mapped):
+    (tokens,), model = random_items(12), mapped.model
+    case = replace(mapped.cases[0], spans=[Span(tuple(tokens), start=4)], skipped=[1, 2])
+    engine, ablation = TransformersEngine(model, [tokens], 0), Condition("some", {0: [0, 1, 2, 3], 2: [4]})
+    rises = measuring.measure(engine, engine.runner.routers.layout, [case], ablation, lambda _: None).rises
+    assert np.flatnonzero(~np.isnan(rises)).tolist() == [4, 7, 8, 9, 10, 11]
+    with lesion.mask(model, ablation.experts):
+        ablated = plain_nll(model, tokens, start=7)
+    assert rises[7:].mean() == pytest.approx(ablated - plain_nll(model, tokens, start=7), abs=2e-6)
 
 
 def numbers(card):

@@ -1,7 +1,5 @@
 """Keep each token's routing for a few atlas texts, which the report's explorer shows."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import accumulate, zip_longest
 
 import numpy as np
@@ -19,12 +17,6 @@ from lesion.study.section import ATLAS
 MOST_SLOTS, MOST_TOKENS = 1_500_000, 8192
 """A slot is one of a token's experts in one layer, and takes under three bytes of the page."""
 TEXTS_AN_AXIS, SHORTEST_CUT, LONGEST_CUT = 4, 24, 256
-
-
-@contextmanager
-def keeping_sample(executor: Executor, run: Run) -> Iterator[None]:
-    yield
-    observe_with_sample(executor, run, lambda _: None, whole_atlas=False)
 
 
 def observe_with_sample(executor: Executor, run: Run, advance: Advance, whole_atlas: bool = True) -> Traffic:

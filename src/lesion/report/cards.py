@@ -26,8 +26,9 @@ def gist(card: Card) -> Iterator[str]:
         label = "It acts at the first token" if card.is_family else "A first-token expert"
         yield f"{label}: it takes {first} of the gate weight at a text's first token, and {later} elsewhere."
     else:
-        busiest = listed(f"{rate(card, card.rate[axis])} on {axis}" for axis in _highest(card.rate))
-        yield f"Its highest rates{', in members a token,' if card.is_family else ''} are {busiest}."
+        rates = [f"{rate(card, card.rate[axis])} on {axis}" for axis in _highest(card.rate) if card.rate[axis]]
+        unit = "members a token" if card.is_family else "share of tokens"
+        yield f"The axes that use it most, in {unit}: {listed(rates)}."
     least, most = min(card.effect, key=card.effect.__getitem__), _highest(card.effect)[0]
     effects = {axis: f"{card.effect[axis]:+z.2f} on {axis}" for axis in (least, most)}
     change = f"between {effects[least]} and {effects[most]}" if least != most else effects[most]

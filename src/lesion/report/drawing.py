@@ -11,6 +11,7 @@ import matplotlib
 import numpy as np
 from matplotlib import font_manager
 from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox
 
 from lesion.core.requests import Floats
 from lesion.core.text import printable
@@ -27,6 +28,8 @@ MARKS = {
 }
 PAGE_WIDTH, MOST_NUMBERS = 10.0, 200
 """Inches, and cells of a heatmap that get their number written in."""
+MOST_LINES = 5
+"""Of labels stacked over one point."""
 WIDER_FONTS = ("Noto Sans CJK JP", "Noto Sans CJK SC", "PingFang SC", "Microsoft YaHei", "Noto Sans Devanagari")
 
 
@@ -94,10 +97,18 @@ def errors(values: Sequence[float], bounds: Sequence[tuple[float, float]]) -> tu
 
 
 def label_points(plot: Any, points: Mapping[str, tuple[float, float]]) -> None:
-    for label, point in points.items():
-        plot.annotate(
-            short(label), point, xytext=(4, 4), textcoords="offset points", fontsize=8.5 if len(points) < 12 else 6
-        )
+    """A label that would cover another moves up. Call it last, since it needs the plot's limits."""
+    size = 8.5 if len(points) < 12 else 6
+    plot.autoscale_view()
+    taken: list[Bbox] = []
+    for label, point in sorted(points.items(), key=lambda each: -each[1][0]):
+        x, y = plot.transData.transform(point) * 72 / plot.figure.dpi
+        lifts = [4 + line * (size + 1) for line in range(MOST_LINES)]
+        boxes = {lift: Bbox.from_bounds(x + 4, y + lift, 0.6 * size * len(short(label)), size) for lift in lifts}
+        lift = next((lift for lift, box in boxes.items() if not box.count_overlaps(taken)), lifts[0])
+        taken.append(boxes[lift])
+        leader = {"arrowstyle": "-", "color": GREY, "linewidth": 0.5, "relpos": (0, 0)} if lift > lifts[0] else None
+        plot.annotate(short(label), point, (4, lift), textcoords="offset points", fontsize=size, arrowprops=leader)
 
 
 def heatmap(plot: Any, values: Floats, rows: Sequence[str], columns: Sequence[str], numbers: bool = True) -> None:

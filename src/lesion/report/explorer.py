@@ -98,7 +98,7 @@ def explorer(results: Results, cards: Sequence[Card]) -> Explorer:
             for name, family in results.verdict.families.items()
         ],
         critical=_cells(layout, registration.critical),
-        sample=sample and _texts(sample, layout, room),
+        sample=_texts(sample, layout, room) if sample else None,
     )
 
 

@@ -65,12 +65,12 @@ def selectivity(results: Results) -> Figure:
                 )
                 label = outcome.replace("_", " ")
                 plot.errorbar(x, y, y_error, x_error, marker, color=colour, linewidth=0.8, label=label)
-        label_points(plot, {family: (each.on_target, each.worst_off_target) for family, each in judged.items()})
         reach = 1.15 * max(0.01, *(each.on_target_ci[1] for each in judged.values()))
         plot.fill_between([0, reach], [0, reach * ratio], color=BLUE, alpha=0.08, linewidth=0)
         plot.plot([0, reach], [0, reach * ratio], "--", color=GREY, linewidth=1)
         plot.set(xlabel=f"on-target effect ({_unit(judged)})", ylabel="worst off-target effect")
         plot.legend(loc="upper left")
+        label_points(plot, {family: (each.on_target, each.worst_off_target) for family, each in judged.items()})
     return figure
 
 
@@ -145,13 +145,13 @@ def lift(results: Results) -> Figure:
             points[0][name] = (family.mean_lift, result.on_target)
             if result.over_null:  # a ratio to no effect means nothing
                 points[1][name] = (family.mean_lift, result.worst_off_target / result.on_target)
+    plots[1].axhline(results.verdict.rules.selectivity, linestyle="--", color=GREY, linewidth=1)
     for plot, found, label in zip(
         plots, points, ("on-target effect (nats)", "worst off-target / on-target"), strict=True
     ):
         plot.plot([x for x, _ in found.values()], [y for _, y in found.values()], "o", color=BLUE)
         label_points(plot, found)
         plot.set(xlabel="the family's mean lift", ylabel=label)
-    plots[1].axhline(results.verdict.rules.selectivity, linestyle="--", color=GREY, linewidth=1)
     return figure
 
 

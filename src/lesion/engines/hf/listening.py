@@ -36,7 +36,7 @@ class Heard:
 
     routed: Routed | None = None
     written: Floats | None = None
-    """[H]: the sum of what the writers added to each token's hidden state, relative to that state's size."""
+    """[H]: the sum of what the writers added to each token's hidden state, relative to their layer's output."""
 
 
 @dataclass

@@ -82,7 +82,8 @@ def _card(executor: Executor, run: Run, request: CardRequest, cases: Sequence[Ca
 def _use_by_text(executor: Executor, run: Run, request: CardRequest, tokens: Tokens) -> tuple[Floats, Floats, Floats]:
     """The count and the weight summed over each text, and the weight at its first token."""
     if use := tokens.use:
-        return np.bincount(tokens.owners, use.count), np.bincount(tokens.owners, use.weight), use.weight[tokens.starts]
+        counts, mass = (np.add.reduceat(each, tokens.starts, dtype=np.float64) for each in (use.count, use.weight))
+        return counts, mass, use.weight[tokens.starts]
     atlas, experts = run.folder.load_atlas(), request.ablation.experts
     rows = np.concatenate(
         [np.flatnonzero(atlas.labels == atlas.axes.index(axis))[:count] for axis, count in request.items.items()]

@@ -63,7 +63,8 @@ class _Tally:
 
     def __post_init__(self) -> None:
         layers = len(self.layout.layers)
-        self.company = Company(*np.zeros((3, layers, self.layout.experts + 1)), vacated=np.zeros(layers))
+        chosen, together, newly_chosen = np.zeros((3, layers, self.layout.experts + 1))
+        self.company = Company(chosen, together, newly_chosen, np.zeros(layers))
 
     def add(self, before: Routed, after: Routed) -> None:
         layout, company, tokens = self.layout, self.company, before.experts.shape[1]

@@ -5,14 +5,13 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from lesion.core.conditions import Condition
 from lesion.core.errors import LesionError, suggest
 from lesion.records.cards import Card
-from lesion.store.arrays import read_arrays
 from lesion.store.cards import card_path, read_card
 from lesion.store.folder import RunFolder
+from lesion.store.tables import read_table
+from lesion.study.section import ATLAS
 
 
 @dataclass(frozen=True)
@@ -50,8 +49,9 @@ def card_request(folder: RunFolder, expert: str | None, family: str | None, item
             )
         layer, number = int(found[1]), int(found[2])
         name, experts = f"{layer}.{number}", record.layout.resolve({layer: [number]})
-    atlas = read_arrays(folder.require(folder.atlas))
-    sizes = Counter(np.asarray(atlas["axes"])[atlas["labels"]].tolist())
+    folder.require(folder.atlas)
+    stored = read_table(folder.require(folder.items), ["pass", "axis"]).to_pylist()
+    sizes = Counter(row["axis"] for row in stored if row["pass"] == ATLAS)
     return CardRequest(
         Condition(name, experts, record.study.operator).checked(record.layout),
         family is not None,
