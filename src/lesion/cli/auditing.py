@@ -99,7 +99,7 @@ def check(
 
 def run(
     study: Annotated[Path, Argument(help="A study file.")],
-    out: Annotated[Path | None, Option(help="The run folder. Name it again to resume.")] = None,
+    out: Annotated[Path | None, shared.OUT] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the work and its estimated time and memory, and stop.")
     ] = False,

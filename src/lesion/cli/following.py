@@ -102,7 +102,7 @@ def inject(
 def confirm(
     folder: shared.Run,
     family: Annotated[str, Option(help="The axis or group.")],
-    out: Annotated[Path, Option(help="The new run folder. Name it again to resume.")],
+    out: Annotated[Path, shared.OUT],
     layers: Annotated[str | None, Option(help="Keep only these layers of the family, such as 4-11.")] = None,
     size: Annotated[int | None, Option(help="Experts a layer, as in `dose`.")] = None,
     given: Annotated[Path | None, Option(help="A family's file, in place of the registered family.")] = None,

@@ -13,6 +13,8 @@ from lesion.core.text import parse_numbers
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Run = Annotated[Path, Argument(metavar="DIR", help="A run folder.")]
+# Taken as it is. Typer would look for it, and on a network file system a rank would then remember that it was missing.
+OUT = Option(parser=Path, metavar="DIR", help="The run folder. Name it again to resume.")
 Until = Annotated[str | None, Option(metavar="atlas|register", help="Stop after this stage.")]
 MovedModel = Annotated[Path | None, Option(help="Where the model's folder is now, if it has moved.")]
 Memory = Annotated[
