@@ -42,8 +42,8 @@ class Recurrent:
                 self.patches.append((source, "causal_conv1d_fn", _convolve))
             else:
                 self.patches += [(mixer, "forward", partial(_in_padded_rows, mixer.forward)) for mixer in mixers]
-                if scan := getattr(source, "mamba2_chunk_scan", None):
-                    self.patches.append((source, "mamba2_chunk_scan", partial(_in_short_chunks, scan)))
+                if device.type == "cpu":
+                    self.patches += [(source, name, partial(_in_short_chunks, getattr(source, name))) for name in scans]
 
     @contextmanager
     def applied(self, packed: bool) -> Iterator[None]:
@@ -87,7 +87,7 @@ def _in_padded_rows(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     return (packed, *[None] * (len(outputs[0]) - 1)) if in_tuple else packed
 
 
-def _in_short_chunks(scan: Callable[..., Any], *args: Any, chunk_size: int, **kwargs: Any) -> Any:
+def _in_short_chunks(scan: Callable[..., Any], *args: Any, chunk_size: int = 64, **kwargs: Any) -> Any:
     """Any chunk size gives the same sums. A model's own suits GPU kernels, and in plain torch work grows with it."""
     return scan(*args, chunk_size=min(chunk_size, 32), **kwargs)
 
