@@ -12,7 +12,7 @@ from shapes import random_items, random_model
 
 import lesion
 from lesion.engines.hf import engine
-from lesion.engines.hf.fast.recurrent import reference_scans
+from lesion.engines.hf.fast.recurrent import Recurrent
 from lesion.engines.hf.head import LogitTransform, token_nll
 
 SMALLER = {
@@ -30,7 +30,7 @@ def accuracy(shape, **overrides):
     model = random_model(shape, **overrides)
     items = random_items("mixed", 12_000, model.config.vocab_size)
     ours, again = lesion.nll(model, items, [{}, []])
-    with reference_scans(model):
+    with Recurrent(model, model.device).applied(packed=False):  # or its library spends minutes choosing tilings
         theirs = peer_nll(model, items, 4096)
         model.float().set_experts_implementation("eager")
         exact = peer_nll(model, items, 4096)

@@ -37,6 +37,7 @@ def middling(name, dtype):
     special = architectures.SPECIAL | {
         "granitemoehybrid": architectures.HYBRID | {"mamba_n_heads": 16, "mamba_d_head": 64, "mamba_d_state": 64},
         "dots3_note_text": {"head_dim": 128, "per_layer_config": {2: {"head_dim": 128}, 3: {"head_dim": 128}}},
+        "qwen4_exp_text": architectures.SPECIAL["qwen4_exp_text"] | {"indexer_head_dim": 64},
         "nemotron_h": architectures.SPECIAL["nemotron_h"] | {"mamba_num_heads": 16, "mamba_head_dim": 64},
     }
     with pytest.MonkeyPatch.context() as patch:

@@ -15,7 +15,6 @@ from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.hf import engine as engine_module
 from lesion.engines.hf.batch import Batch
 from lesion.engines.hf.engine import TransformersEngine
-from lesion.engines.hf.fast.recurrent import reference_scans
 from lesion.engines.hf.memory import Footprint
 from lesion.engines.hf.replay import Recording
 from lesion.engines.hf.streaming.model import StreamedModel
@@ -80,17 +79,17 @@ def test_a_leak_in_a_replayed_layer_stops_the_run(monkeypatch):
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe_text", "kimi_linear", "granitemoehybrid", "lfm2_moe", "jamba"])
 def test_packed_recurrent_layers_match_each_text_alone(name):
-    model = tiny(name).cuda().half()
+    model = tiny(name).requires_grad_(False)
     for key, weight in model.named_parameters():
         if weight.ndim > 1 and "mlp" not in key and "expert" not in key:
-            weight.data.normal_(0, 0.2)  # so that these layers weigh in the result
-    runner = TransformersEngine(model, ITEMS, 1).runner
+            weight.normal_(0, 0.1)  # so that these layers weigh in the result
+    # On the processor transformers uses plain torch, which shares no kernel with what is tested.
+    alone = torch.cat([model.model(torch.tensor([item[:-1]]), use_cache=False)[0][0] for item in ITEMS])
+    runner = TransformersEngine(model.cuda().half(), ITEMS, 1).runner
     assert runner.mode.packed
     with runner.engaged():
-        ours = runner.stack.whole(Batch(SPANS, True, runner.device))[0]
-    with torch.no_grad(), reference_scans(runner.routers.layers):
-        alone = [model.model(torch.tensor([item[:-1]]).cuda(), use_cache=False)[0][0] for item in ITEMS]
-    errors = (ours - torch.cat(alone)).float().norm(dim=1) / ours.float().norm(dim=1)
+        ours = runner.stack.whole(Batch(SPANS, True, runner.device))[0].cpu()
+    errors = (ours - alone).norm(dim=1) / alone.norm(dim=1)
     # Rounding tips a few tokens' routing. Mixing would show most at the start of the second text.
     assert errors.quantile(0.7) < 0.02 and errors[199:204].median() < 0.02
 

@@ -15,7 +15,6 @@ from lesion.core.conditions import BASELINE, Condition, Operator
 from lesion.core.errors import LesionError, RunError, first_line
 from lesion.core.requests import Floats, Span
 from lesion.engines.hf.batch import Batch
-from lesion.engines.hf.fast.recurrent import reference_scans
 from lesion.engines.hf.head import LogitTransform, measure_transform
 from lesion.engines.hf.plan import ExecutionMode, Plan
 from lesion.engines.hf.runner import Hold, Runner, Task
@@ -154,7 +153,7 @@ def _never_waiting() -> Iterator[None]:
 def _plain_nll(stock: Runner, spans: list[Span]) -> Floats:
     """Stock transformers, one text at a time, with all its logits."""
     losses = []
-    with stock.engaged(), reference_scans(stock.routers.layers):
+    with stock.engaged():
         for span in spans:
             ids = torch.tensor([span.tokens], device=stock.device)
             logits = stock.model(input_ids=ids, use_cache=False).logits[0, :-1].float()

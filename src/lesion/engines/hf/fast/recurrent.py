@@ -4,7 +4,6 @@ On a GPU, kernels that know where each text begins replace the layer's convoluti
 given the texts as padded rows of like length, while the rest of the model stays packed.
 """
 
-import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -51,16 +50,6 @@ class Recurrent:
             for patch in [*(self.patches if packed else ()), *(_one_configuration_each() if self.has_library else ())]:
                 stack.enter_context(patched(*patch))
             yield
-
-
-@contextmanager
-def reference_scans(layers: nn.Module) -> Iterator[None]:
-    """transformers' plain torch scans, even where a kernel library is installed: a check that shares no kernel."""
-    with ExitStack() as stack:
-        for source in {sys.modules[type(module).__module__] for module in layers.modules()}:
-            for name in (name for name in SCANS if hasattr(source, name)):
-                stack.enter_context(patched(source, name, inspect.unwrap(getattr(source, name))))
-        yield
 
 
 def _is_mixer(module: nn.Module) -> bool:
