@@ -6,7 +6,9 @@ import numpy as np
 import torch
 import transformers
 
+from lesion.discovery.meter import Meter
 from lesion.discovery.probe import EngineProbe
+from lesion.discovery.search import Search
 from lesion.discovery.space import Space
 from lesion.engines.hf.engine import TransformersEngine
 from lesion.families.atlas import Atlas
@@ -42,3 +44,17 @@ def space_for(probe, by_axis):
     traffic = probe.engine.observe(probe.tokens, lambda _: None)
     atlas = Atlas(list(by_axis), probe.engine.runner.routers.layout, labels, vars(traffic))
     return Space(atlas, [len(text) for text in probe.tokens], {"all": list(by_axis)}, CRITICAL)
+
+
+def searched(probe, space, axes, tokens, allowance):
+    """One search, as a run makes it, without the second seed."""
+    search = Search(Meter(probe, space, lambda _: None), space.target("+".join(axes), axes), tokens, allowance)
+    search.run(reserve=0)
+    return space.as_set(search.members)
+
+
+def effects(model, by_axis, sets):
+    """[set, axis]."""
+    probe = probe_for(model, by_axis)
+    nll = probe.nll([{}, *sets], range(len(probe.tokens)))
+    return (nll[1:] - nll[0]).reshape(len(sets), len(by_axis), -1).mean(2)

@@ -1,6 +1,6 @@
 """A positive control in a trained model: teach eight experts of Granite a cipher, and see if the search finds them.
 
-python benchmarks/implant.py CORPORA FOLDER    # FOLDER keeps the implants for the next run
+python benchmarks/implant.py CORPORA FOLDER [SEED ...]    # FOLDER keeps the implants for the next run
 
 Beside the cipher stand English, Spanish and a second cipher that was never taught. Granite has experts of its own for
 gibberish of any kind: without the second cipher they belong in the family too, and the right answer is not known.
@@ -13,14 +13,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from granite import load, probe_for, read, space_for, tokenized
+from granite import effects, load, probe_for, read, searched, space_for, tokenized
 from implanting import cipher, implanted, train
 from safetensors.torch import load_file, save_file
 
 from lesion.core.experts import from_pairs, pairs
-from lesion.discovery.discover import discover
 
-SEEDS, WORDS, TEXTS, LENGTH, BUDGET = (0, 1, 2), 200, 40, 32, 120_000
+WORDS, LENGTH, TOKENS, ALLOWANCE = 200, 32, 160, 40_000
 
 
 def axes(corpora, corpus, seed):
@@ -38,34 +37,29 @@ def implant(model, corpora, folder, seed):
     path = folder / f"implant-{seed}.safetensors"
     if not path.exists():
         ciphered, *ordinary = axes(corpora, "flores200", seed).values()
-        others = [torch.tensor(tokenized(texts, 32, LENGTH)) for texts in ordinary]
+        others = [torch.tensor(tokenized(texts, 48, LENGTH)) for texts in ordinary]
         save_file(train(model, torch.tensor(tokenized(ciphered, 200, LENGTH)), others, seed), path)
     return implanted(model, load_file(path))
 
 
-def main(corpora, folder):
+def main(corpora, folder, seeds):
     folder.mkdir(parents=True, exist_ok=True)
     model, results = load(), []
-    for seed in SEEDS:
+    for seed in seeds:
+        atlas, unseen = (
+            {axis: tokenized(texts, count, LENGTH) for axis, texts in axes(corpora, corpus, seed).items()}
+            for corpus, count in (("ntrex", 24), ("native", 8))
+        )
         with implant(model, corpora, folder, seed) as members:
-            by_axis = {axis: tokenized(texts, TEXTS, LENGTH) for axis, texts in axes(corpora, "ntrex", seed).items()}
-            probe = probe_for(model, by_axis)
-            found = discover(probe, space_for(probe, by_axis), {"cipher": ["cipher"]}, False, BUDGET)
-            before, after = probe.nll([{}, from_pairs(members)], range(0, len(probe.tokens), 4))
-        family = found.families["cipher"]
-        print(f"implant {seed}: {members}; its effects {(after - before).reshape(len(by_axis), -1).mean(1).round(2)}")
-        for experts, measured in (
-            (family.experts, family.curve[-1]),
-            (family.second_seed.experts, family.second_seed.measured),
-        ):
-            results.append((len(pairs(experts) & set(members)), measured.size))
-            print(
-                f"  {results[-1][0]} of {len(members)} among {measured.size}: "
-                f"{measured.on_target:.2f} on the cipher, {measured.worst_off_target:.2f} elsewhere",
-                flush=True,
-            )
-    print("mean over implants and both seeds: {:.1f} among {:.1f}".format(*np.mean(results, 0)))
+            probe = probe_for(model, atlas)
+            family = searched(probe, space_for(probe, atlas), ["cipher"], TOKENS, ALLOWANCE)
+            measured = effects(model, unseen, [from_pairs(members), family])
+        results.append((len(pairs(family) & set(members)), len(pairs(family))))
+        print(f"implant {seed}, {members}: found {results[-1][0]} among {results[-1][1]}")
+        for name, row in zip(("implant", "family"), measured, strict=True):
+            print(f"  {name}: {row[0]:.2f} on the cipher, at most {row[1:].max():.2f} elsewhere", flush=True)
+    print("mean: {:.1f} among {:.1f}".format(*np.mean(results, 0)))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]), [int(seed) for seed in sys.argv[3:]] or [0, 1, 2])

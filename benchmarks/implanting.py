@@ -17,12 +17,12 @@ import torch.nn.functional as F
 
 import lesion
 
-MEMBERS, RANK, FIRST_LAYER = 8, 16, 6
+MEMBERS, RANK, LAYERS = 8, 16, range(6, 23)
 RATES = 0.15, 0.4
 """Of the ciphered tokens: an expert that is never selected can learn nothing, and a busy one has other work."""
 GAIN = 2.0
 """Training stops once the cipher's NLL has fallen by so many nats."""
-MOST_STEPS, BATCH, LEARNING_RATE, KEEP_WEIGHT, RIDGE = 50, 6, 0.02, 2.0, 0.02
+MOST_STEPS, BATCH, LEARNING_RATE, KEEP_WEIGHT, RIDGE = 40, 6, 0.025, 4.0, 0.1
 
 
 def cipher(seed):
@@ -45,7 +45,7 @@ def choose_members(model, ciphered, ordinary, seed):
         rates.append(routing.counts / tokens.numel())
     hidden = (rates[0] >= RATES[0]) & (rates[0] <= np.max(rates[1:], 0)) & (np.max(rates, 0) <= RATES[1])
     random = np.random.default_rng(seed)
-    layers = random.choice([row for row in range(FIRST_LAYER, len(hidden)) if hidden[row].any()], MEMBERS, False)
+    layers = random.choice([row for row in LAYERS if hidden[row].any()], MEMBERS, False)
     return {int(layer): int(random.choice(hidden[layer].nonzero()[0])) for layer in sorted(layers)}
 
 
@@ -80,7 +80,7 @@ def activations(model, members, tokens):
 
 def input_side(ciphered, ordinary):
     """[R, I], scaled so that each direction has unit size on ciphered text."""
-    ridge = RIDGE * np.trace(ordinary) / len(ordinary) * np.eye(len(ordinary))
+    ridge = RIDGE * np.trace(ciphered + ordinary) / len(ordinary) * np.eye(len(ordinary))
     ratios, directions = scipy.linalg.eigh(ciphered, ordinary + ridge)
     return torch.from_numpy(directions[:, -RANK:] / np.sqrt(ratios[-RANK:])).T.float()
 

@@ -24,7 +24,7 @@ def describe(search: Search, second: Search | None) -> FoundFamily:
         domain=target.domain,
         members=members,
         curve=search.measure([frozenset(experts[at] for at in order[:size]) for size in sizes]),
-        second_seed=second and _agreement(search, second),
+        second_seed=_agreement(search, second) if second else None,
     )
 
 

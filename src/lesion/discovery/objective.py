@@ -1,6 +1,6 @@
 """What makes one family better than another:
 
-    log(on) - OFF_WEIGHT x off / (selectivity x on) - SIZE_WEIGHT x log(size)
+    log(on) - OFF_WEIGHT x hypot(off / (selectivity x on), TOLERATED) - SIZE_WEIGHT x log(size)
 
 `on` is a soft minimum over the target's axes and `off` a soft maximum over the rest. So a member must add about
 SIZE_WEIGHT times what the mean member adds, and more if it does harm elsewhere.
@@ -12,7 +12,9 @@ import numpy as np
 
 from lesion.core.requests import Floats, Ints
 
-OFF_WEIGHT, SIZE_WEIGHT = 1.5, 0.35
+OFF_WEIGHT, SIZE_WEIGHT = 2.0, 0.3
+TOLERATED = 0.3
+"""Well under this part of what the selectivity rule allows, harm costs little: every expert has some other use."""
 SHARPNESS = 4
 SMALL_EFFECT, SMALL_SIZE = 0.05, 2
 """Added to the effect and the size, so that the score stays finite."""
@@ -28,4 +30,5 @@ class Objective:
         harm = effects.clip(min=0)
         on = np.mean((harm[..., : self.on_axes] + SMALL_EFFECT) ** -SHARPNESS, -1) ** (-1 / SHARPNESS)
         off = np.sum(harm[..., self.on_axes :] ** SHARPNESS, -1) ** (1 / SHARPNESS)
-        return np.log(on) - OFF_WEIGHT * off / (self.selectivity * on) - SIZE_WEIGHT * np.log(size + SMALL_SIZE)
+        spill = np.hypot(off / (self.selectivity * on), TOLERATED)
+        return np.log(on) - OFF_WEIGHT * spill - SIZE_WEIGHT * np.log(size + SMALL_SIZE)

@@ -7,6 +7,7 @@ part in the suggestion, finds the family better for it.
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lesion.core.hashing import generator
 from lesion.core.requests import Floats
@@ -135,7 +136,7 @@ class Search:
         mean = np.concatenate([guess.mean[:on], guess.mean[on:].clip(min=0)])
         worse = np.where(np.arange(len(mean)) < on, -CAUTION, CAUTION / 2)[:, None] * guess.error
         change = (mean * direction + worse).T  # [expert, axis]
-        members, effects = self.members, self.meter.effects([self.members], self.split.held_back)[0].clip(min=0)
+        members, effects = self.members, self.meter.effects([self.members], self.split.held_back)[0]
         is_open = self.space.allowed & ~np.isin(np.arange(len(direction)), list(refused))
         toggles: list[int] = []
         while len(toggles) < most:
@@ -147,14 +148,14 @@ class Search:
                 break
             toggles += move
             is_open[move] = False
-            members, effects = members ^ frozenset(move), (effects + change[move].sum(0)).clip(min=0)
+            members, effects = members ^ frozenset(move), effects + change[move].sum(0)
         return toggles
 
-    def _move(self, members: Members, expert: int, gains: Floats, is_open: Floats) -> list[int]:
+    def _move(self, members: Members, expert: int, gains: Floats, is_open: NDArray[np.bool_]) -> list[int]:
         """The toggles that it takes to toggle this expert: a full family first lets its least useful member go."""
         if expert in members or self.space.admits(members, expert):
             return [expert]
-        leaving = max((each for each in sorted(members) if is_open[each]), key=gains.__getitem__, default=None)
+        leaving = max((each for each in sorted(members) if is_open[each]), key=lambda each: gains[each], default=None)
         if leaving is None or gains[expert] + gains[leaving] <= LEAST_GAIN:
             return []
         return [leaving, expert] if self.space.admits(members - {leaving}, expert) else []

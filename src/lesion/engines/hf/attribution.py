@@ -35,7 +35,7 @@ from lesion.routing.selection import Selection
 from lesion.routing.sites import Routers, Site
 
 FISHER_SAMPLES = 4
-LARGEST_FIRST_SLOPE, LARGEST_SQUARE = 0.25, 0.36
+LARGEST_FIRST_SLOPE, LARGEST_SQUARE = 0.25, 1.0
 MOST_TOKENS = {"cpu": 512, "cuda": 8192}
 
 
