@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 
 from lesion.core.experts import from_pairs, pairs
 
-WORDS, LENGTH, TOKENS, ALLOWANCE = 200, 32, 160, 40_000
+WORDS, LENGTH, TOKENS, ALLOWANCE = 200, 32, 160, 32_000
 
 
 def axes(corpora, corpus, seed):
@@ -37,7 +37,7 @@ def implant(model, corpora, folder, seed):
     path = folder / f"implant-{seed}.safetensors"
     if not path.exists():
         ciphered, *ordinary = axes(corpora, "flores200", seed).values()
-        others = [torch.tensor(tokenized(texts, 48, LENGTH)) for texts in ordinary]
+        others = [torch.tensor(tokenized(texts, 80, LENGTH)) for texts in ordinary]
         save_file(train(model, torch.tensor(tokenized(ciphered, 200, LENGTH)), others, seed), path)
     return implanted(model, load_file(path))
 

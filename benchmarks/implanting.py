@@ -17,12 +17,12 @@ import torch.nn.functional as F
 
 import lesion
 
-MEMBERS, RANK, LAYERS = 8, 16, range(6, 23)
-RATES = 0.15, 0.4
+MEMBERS, RANK, LAYERS = 8, 16, range(10, 23)
+RATES = 0.15, 0.45
 """Of the ciphered tokens: an expert that is never selected can learn nothing, and a busy one has other work."""
 GAIN = 2.0
 """Training stops once the cipher's NLL has fallen by so many nats."""
-MOST_STEPS, BATCH, LEARNING_RATE, KEEP_WEIGHT, RIDGE = 40, 6, 0.025, 4.0, 0.1
+MOST_STEPS, BATCH, LEARNING_RATE, KEEP_WEIGHT, RIDGE = 36, 6, 0.025, 4.0, 0.3
 
 
 def cipher(seed):
@@ -89,9 +89,10 @@ def train(model, ciphered, ordinary, seed):
     """`{"LAYER.EXPERT": change [H, I]}`. `ciphered` is [texts, tokens], and `ordinary` has one such for each axis."""
     model.requires_grad_(False)
     members = choose_members(model, ciphered[:16], [each[:12] for each in ordinary], seed)
-    ordinary = torch.cat(ordinary)
+    # The input side is silent on the texts that it was chosen on, so other texts must watch for drift.
+    background, ordinary = (torch.cat([each[half::2] for each in ordinary]) for half in (0, 1))
     theirs, sizes = activations(model, members, ciphered[:64])
-    others, _ = activations(model, members, ordinary)
+    others, _ = activations(model, members, background)
     inward = {layer: input_side(theirs[layer], others[layer]) for layer in members}
     outward = {layer: torch.zeros(model.config.hidden_size, RANK, requires_grad=True) for layer in members}
 

@@ -2,7 +2,7 @@
 
 python benchmarks/selectors_compared.py CORPORA
 
-A selector's family has 1, 2 or 4 experts a layer. Its off-target effect is read off that curve where its on-target
+A selector's family has 1 or 4 experts a layer. Its off-target effect is read off that curve where its on-target
 effect equals the searched family's; if it never gets that far, where its on-target effect is largest.
 """
 
@@ -18,9 +18,9 @@ from lesion.core.experts import pairs
 from lesion.families.nulls import Template, size_matched
 from lesion.families.selector import Selector
 
-AXES, TARGETS = ["en", "es", "ar", "zh"], [["ar", "zh"], ["ar"], ["zh"], ["es"], ["en"]]
-METHODS, SIZES, DRAWS = ["lift", "contrast", "causal", "reap", "risk_difference"], [1, 2, 4], 5
-LENGTH, TOKENS, ALLOWANCE = 32, 160, 36_000
+AXES, TARGETS = ["en", "es", "ar", "zh"], [["ar", "zh"], ["ar"], ["zh"], ["es"]]
+METHODS, SIZES, DRAWS = ["lift", "contrast", "causal", "reap", "risk_difference"], [1, 4], 5
+LENGTH, TOKENS, ALLOWANCE = 32, 128, 24_000
 
 
 def on_and_off(rows, axes):
@@ -42,7 +42,7 @@ def main(corpora):
     model = load()
     atlas_texts, unseen = (
         {axis: tokenized(read(corpora / corpus / f"{axis}.jsonl"), count, LENGTH) for axis in AXES}
-        for corpus, count in (("ntrex", 24), ("native", 6))
+        for corpus, count in (("ntrex", 16), ("native", 6))
     )
     probe = probe_for(model, atlas_texts)
     space = space_for(probe, atlas_texts)

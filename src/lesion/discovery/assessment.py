@@ -1,5 +1,7 @@
 """Whether a searched family is worth a test of its own, going by held-back atlas text."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from lesion.core.hashing import generator
@@ -8,6 +10,7 @@ from lesion.discovery.space import Members, Space
 from lesion.records.discovery import Outcome
 
 DRAWS = 4
+MUCH_ALIKE, MOSTLY = 1 / 2, 2 / 3
 
 
 def assess(search: Search) -> tuple[Outcome, dict[str, float] | None]:
@@ -26,6 +29,32 @@ def assess(search: Search) -> tuple[Outcome, dict[str, float] | None]:
     if excess[on:].max() > space.selectivity * excess[:on].min():
         return "entangled", means
     return "promising", means
+
+
+def duplicates_among(searches: Sequence[Search]) -> dict[Search, Search]:
+    """Families that are not worth a null of their own, each with one that makes it so.
+
+    A family inside a larger one is no duplicate: that it spares the group's other axes is a claim of its own.
+    """
+    found = {}
+    for whole in searches:
+        parts = [each for each in searches if set(each.target.on) < set(whole.target.on)]
+        covered = {axis for each in parts for axis in each.target.on} == set(whole.target.on)
+        known = whole.members & {expert for each in parts for expert in each.members}
+        if covered and len(known) >= MOSTLY * len(whole.members):
+            found[whole] = max(parts, key=lambda each: len(each.members))
+    kept: list[Search] = []
+    for search in sorted((each for each in searches if each not in found), key=lambda each: -each.score):
+        if better := next((each for each in kept if _are_alike(each, search)), None):
+            found[search] = better
+        else:
+            kept.append(search)
+    return found
+
+
+def _are_alike(first: Search, second: Search) -> bool:
+    jaccard = len(first.members & second.members) / len(first.members | second.members)
+    return jaccard >= MUCH_ALIKE and not set(first.target.on).isdisjoint(second.target.on)
 
 
 def random_like(space: Space, members: Members, draw: int) -> Members:

@@ -9,7 +9,7 @@ from lesion.records.discovery import FoundFamily, Member, SecondSeed
 CURVE_POINTS = 4
 
 
-def describe(search: Search, second: Search | None) -> FoundFamily:
+def describe(search: Search) -> FoundFamily:
     space, target = search.space, search.target
     experts, parts = sorted(search.members), search.parts()
     order = ranking(parts.mean(1)).tolist()
@@ -24,11 +24,10 @@ def describe(search: Search, second: Search | None) -> FoundFamily:
         domain=target.domain,
         members=members,
         curve=search.measure([frozenset(experts[at] for at in order[:size]) for size in sizes]),
-        second_seed=_agreement(search, second) if second else None,
     )
 
 
-def _agreement(first: Search, second: Search) -> SecondSeed:
+def agreement(first: Search, second: Search) -> SecondSeed:
     shared = len(first.members & second.members)
     return SecondSeed(
         experts=second.space.as_set(second.members),

@@ -3,18 +3,15 @@
 from collections.abc import Mapping, Sequence
 
 from lesion.core.progress import Progress
-from lesion.discovery.assessment import DRAWS, assess
+from lesion.discovery.assessment import DRAWS, assess, duplicates_among
 from lesion.discovery.budget import Workload
-from lesion.discovery.description import CURVE_POINTS, describe
+from lesion.discovery.description import CURVE_POINTS, agreement, describe
 from lesion.discovery.meter import Meter
 from lesion.discovery.probe import Probe
 from lesion.discovery.proposals import propose
 from lesion.discovery.search import Search
 from lesion.discovery.space import Space, Target
-from lesion.records.discovery import Attempt, Discovery, Outcome
-
-DUPLICATE = 0.5
-"""Of the smaller of two families."""
+from lesion.records.discovery import Attempt, Discovery, FoundFamily, Outcome, SecondSeed
 
 
 def discover(
@@ -36,9 +33,9 @@ def discover(
     with progress.stage("Search", budget) as advance:
         meter = Meter(probe, space, advance)
         named = [space.target(name, axes) for name, axes in targets.items()]
-        campaign = Campaign(meter, workload, budget, progress)
+        campaign = Campaign(meter, workload, budget)
         campaign.search_all(propose(space, targets) if proposing else named)
-        families = {each.target.name: describe(each, campaign.repeat(each)) for each in list(campaign.kept)}
+        families = campaign.finish()
         advance(max(0, budget - meter.spent))
     return Discovery(
         families={name: families[name] for name in (families if proposing else targets)},
@@ -54,45 +51,50 @@ def discover(
 
 
 class Campaign:
-    def __init__(self, meter: Meter, workload: Workload, budget: int, progress: Progress) -> None:
-        self.meter, self.workload, self.budget, self.progress = meter, workload, budget, progress
+    def __init__(self, meter: Meter, workload: Workload, budget: int) -> None:
+        self.meter, self.workload, self.budget = meter, workload, budget
         self.attempts: dict[str, Attempt] = {}
-        self.kept: list[Search] = []
-        """Each is still owed a search from a second seed."""
+        self.described: dict[Search, FoundFamily] = {}
 
     def search_all(self, targets: Sequence[Target]) -> None:
         """The likeliest first, since a small budget does not reach them all."""
-        searches = [self._start(target, seed=0) for target in targets]
+        searches, proposing = [self._start(target, seed=0) for target in targets], self.workload.proposing
         for search in sorted(searches, key=lambda each: -each.promise):
-            owed = sum(each.allowance for each in self.kept)
-            if self.workload.proposing and self.meter.spent + owed + 2 * search.allowance > self.budget + search.spent:
+            # Each family that is kept is owed a search from a second seed.
+            owed = sum(each.allowance for each in self.described.keys() - self._duplicates().keys())
+            if proposing and self.meter.spent - search.spent + owed + 2 * search.allowance > self.budget:
                 self._record(search, "unsearched")
                 continue
-            search.run(DRAWS + CURVE_POINTS, may_give_up=self.workload.proposing)
+            search.run(DRAWS + CURVE_POINTS, may_give_up=proposing)
             outcome, random_means = assess(search)
             self._record(search, outcome, random_means)
-            if outcome == "promising" or not self.workload.proposing:
-                self._keep(search)
+            if outcome == "promising" or not proposing:
+                self.described[search] = describe(search)
 
-    def repeat(self, first: Search) -> Search:
+    def finish(self) -> dict[str, FoundFamily]:
+        families, duplicates = {}, self._duplicates()
+        for search, family in self.described.items():
+            name = search.target.name
+            if original := duplicates.get(search):
+                change = {"outcome": "duplicate", "duplicate_of": original.target.name}
+                self.attempts[name] = self.attempts[name].model_copy(update=change)
+            else:
+                families[name] = family.model_copy(update={"second_seed": self._repeat(search)})
+        return families
+
+    def _duplicates(self) -> dict[Search, Search]:
+        return duplicates_among(list(self.described)) if self.workload.proposing else {}
+
+    def _repeat(self, first: Search) -> SecondSeed | None:
+        if self.meter.spent + first.allowance > self.budget:
+            return None
         second = self._start(first.target, seed=1)
         second.run(reserve=0)
-        return second
+        return agreement(first, second)
 
     def _start(self, target: Target, seed: int) -> Search:
         allowance = self.workload.allowance(target.domain, self.budget)
         return Search(self.meter, target, self.workload.tokens(target.domain, allowance), allowance, seed)
-
-    def _keep(self, search: Search) -> None:
-        """Of families that are much alike, only the best is worth a null of its own."""
-        alike = [each for each in self.kept if self.workload.proposing and _are_alike(each, search)]
-        best = max([*alike, search], key=lambda each: each.score)
-        for each in alike if best is search else [search]:
-            duplicate = {"outcome": "duplicate", "duplicate_of": best.target.name}
-            self.attempts[each.target.name] = self.attempts[each.target.name].model_copy(update=duplicate)
-        if best is search:
-            search.parts()  # now, out of its own allowance
-            self.kept = [*(each for each in self.kept if each not in alike), search]
 
     def _record(self, search: Search, outcome: Outcome, random_means: dict[str, float] | None = None) -> None:
         target = search.target
@@ -109,9 +111,3 @@ class Campaign:
             moves_kept=search.moves_kept,
             token_passes=search.spent,
         )
-
-
-def _are_alike(first: Search, second: Search) -> bool:
-    """Families for different axes may share experts and still make different claims."""
-    shared = len(first.members & second.members) / min(len(first.members), len(second.members))
-    return bool(set(first.target.on) & set(second.target.on)) and shared >= DUPLICATE

@@ -47,7 +47,8 @@ class FoundFamily(Record):
     """Largest part first."""
     curve: list[Measurement]
     """Of the first members, at growing sizes. The last is the whole family."""
-    second_seed: SecondSeed | None
+    second_seed: SecondSeed | None = None
+    """None if the budget ran out."""
 
     @property
     def experts(self) -> ExpertSet:

@@ -42,7 +42,7 @@ def _dropped(discovery: Discovery) -> Iterator[str]:
         "weak": f"with an effect under {discovery.least_effect:g} nats",
         "within_null": "too close to random sets",
         "entangled": "not selective",
-        "duplicate": "much like a better family",
+        "duplicate": "much like other families",
     }
     counts: Mapping[str, int] = Counter(each.outcome for each in discovery.attempts)
     if dropped := [f"{counts[outcome]} {words}" for outcome, words in reasons.items() if counts[outcome]]:
