@@ -83,7 +83,7 @@ def selectors(corpora):
         passes={"unused": corpus},
     )
     with tempfile.TemporaryDirectory() as folder:
-        lesion.run(study, folder, until="register", cache=False)
+        lesion.run(study, folder, until="register")
         choices = [("causal", "layer"), ("contrast", "layer"), ("lift", "tied")]
         found = {choice: find_families(folder, *choice)["families"] for choice in choices}
     tested = [(choice, axis) for choice in choices for axis in LANGUAGES[1:]]

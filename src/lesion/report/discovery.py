@@ -26,7 +26,8 @@ def _effort(discovery: Discovery) -> str:
     searched = [each for each in discovery.attempts if each.outcome != "unsearched"]
     groups = sum(len(each.axes) > 1 for each in searched)
     singles = len(searched) - groups
-    targets = f"{singles} single {'axis' if singles == 1 else 'axes'} and {plural(groups, 'group')}"
+    counts = {f"{singles} single {'axis' if singles == 1 else 'axes'}": singles, plural(groups, "group"): groups}
+    targets = listed(words for words, count in counts.items() if count)
     effort = (
         f"The search tried {targets} on atlas text, {'with' if discovery.gradients else 'without'} gradients. "
         f"It ablated {discovery.sets_ablated:,} sets of experts in {discovery.token_passes:,} token passes, "
