@@ -39,7 +39,7 @@ def _load(source: tl.tuple, head: int, first: int, channel: int, KEYS: tl.conste
     else:
         states, head_stride, token_stride, length, size = source
         tokens, channels = first + tl.arange(0, KEYS)[:, None], channel + tl.arange(0, WIDTH)[None, :]
-        places = head.to(tl.int64) * head_stride + tokens.to(tl.int64) * token_stride + channels
+        places = tl.cast(head, tl.int64) * head_stride + tokens.to(tl.int64) * token_stride + channels
         block = tl.load(states + places, (tokens < length) & (channels < size), 0)
     return block
 
