@@ -2,11 +2,13 @@ import json
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 import transformers
 from architectures import byte_tokenizer, save_tiny
-from studies import command, text_study
+from studies import command, planted_study, text_study
 from typer.testing import CliRunner
 
 import lesion
@@ -124,7 +126,29 @@ def test_the_papers_study_is_planned_for_command_a_plus(shared, tmp_path, monkey
     assert plan["streamed"] and plan["weights_bytes"] == pytest.approx(436e9, rel=0.01)
 
 
-def test_the_demo_is_a_whole_study():
-    study = lesion.Study.from_file(lesion.__path__[0] + "/demo/study.toml")
-    samples = draw_samples(study, read_pools(study), byte_tokenizer(), None)
-    assert [len(sample.cases) for sample in samples.values()] == [8] * 12
+def test_the_demos_study_reaches_a_verdict(tmp_path):
+    demo = shutil.copytree(Path(lesion.__path__[0], "demo"), tmp_path / "demo")
+    save_tiny("granitemoe", demo / lesion.Study.from_file(demo / "study.toml").model)  # found before the Hub's
+    verdict = invoke("run", demo / "study.toml", "--out", tmp_path / "out", "--json")
+    assert verdict["discovery"]["proposed"] and verdict["discovery"]["sets_ablated"] > 0
+    assert verdict["families"] == {}  # random weights have no module
+    assert "Nothing" in invoke("report", tmp_path / "out") and invoke("verify", tmp_path / "out", "--json")["ok"]
+
+
+def test_the_version_is_shown():
+    assert invoke("--version").split() == ["lesion", version("moe-lesion")]
+
+
+def test_runs_with_other_passes_compare_readably(planted, finished, tmp_path):
+    given = {"alpha": planted[1].modules["gamma"]}
+    study = planted_study(planted[0], atlas=None, families={"given": given}, controls={"random_draws": 2})
+    study.passes.pop("long")
+    lesion.run(study, tmp_path, progress=False)
+    shown = invoke("compare", finished.path, tmp_path, finished.path)
+    assert "not run" in shown and f"alpha in short, outcome: modular in {finished.path}; " in shown
+
+
+def test_redirected_samples_are_wrapped(copied):
+    prompt = " ".join(f"a{word % 8}" for word in range(60))
+    shown = invoke("inject", copied.path, "--family", "alpha", "--items", "8", "--draws", "2", "--prompt", prompt)
+    assert max(len(line) for line in shown.splitlines() if "a1 a2" in line) <= 120

@@ -176,13 +176,14 @@ def _note_items(drawn: Drawn, progress: Progress) -> None:
     for (name, axis), ids in drawn.failing_references.items():
         if ids:
             progress.note(f"{name}, {axis}: the reference answers of items {', '.join(ids)} are not graded right")
+    readings: dict[str, list[str]] = {}
     for name, axes in drawn.summaries.items():
-        readings: dict[str, list[str]] = {}
-        for axis, summary in axes.items():
-            readings.setdefault(summary.read_as, []).append(axis)
-        for reading, alike in readings.items():
-            if reading:
-                progress.note(f"{name} ({', '.join(alike)}): {reading}")
+        for reading in dict.fromkeys(summary.read_as for summary in axes.values() if summary.read_as):
+            alike = [axis for axis, summary in axes.items() if summary.read_as == reading]
+            readings.setdefault(reading, []).append(f"{name} ({', '.join(alike)})")
+    for reading, places in readings.items():
+        progress.note(f"{', '.join(places)}: {reading}")
+    for name, axes in drawn.summaries.items():
         for axis, summary in axes.items():
             if summary.left_out or summary.items < summary.asked:
                 left_out = f"; left out {counted(summary.left_out)}" if summary.left_out else ""

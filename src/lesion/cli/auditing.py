@@ -11,7 +11,7 @@ from lesion.cli.options import answer
 from lesion.core.errors import LesionError
 
 DEMO_ADVICE = (
-    "This demo used 8 short, model-written texts an axis. For a real study:\n"
+    "This demo used a few short, model-written texts an axis. For a real study:\n"
     "  lesion init languages --model YOUR_MODEL\n"
     "  lesion run study.toml --out runs/first"
 )
@@ -23,7 +23,7 @@ def demo(
     no_cache: shared.NoCache = False,
     as_json: shared.Json = False,
 ) -> None:
-    """A small whole audit of a real model on bundled text."""
+    """Discover and test a module in a real model, on bundled text."""
     from lesion.report.console import say
 
     _audit(Path(__file__).parent.parent / "demo" / "study.toml", out, None, as_json, device=device, cache=not no_cache)
