@@ -2,12 +2,10 @@
 
 python benchmarks/causal.py estimate CORPORA    # the fast estimate against exact single-expert ablation
 python benchmarks/causal.py scan CORPORA        # a scan against running each condition from the start
-python benchmarks/causal.py selectors CORPORA   # causal, contrast and tied-lift families on test text
 """
 
 import json
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -22,10 +20,8 @@ from lesion.core.conditions import BASELINE, Condition
 from lesion.core.requests import Span
 from lesion.engines.hf.engine import TransformersEngine
 from lesion.engines.protocol import Job
-from lesion.tools.families import find_families
 
 GRANITE, LAYERS, EXPERTS, CRITICAL = "ibm-granite/granite-3.1-1b-a400m-instruct", 24, 32, 5 * 32 + 4
-LANGUAGES = ["en", "ar", "zh", "es"]
 
 
 def load():
@@ -71,34 +67,5 @@ def scan(corpora):
     print(f"scan: {separate / shared:.2f}x; largest difference {np.abs(together - alone).max()}")
 
 
-def selectors(corpora):
-    corpus = {"data": str(corpora / "ntrex" / "{axis}.jsonl"), "items": 12, "max_tokens": 64}
-    families = {"method": "causal", "checked_experts": 3}
-    study = lesion.Study(
-        model=GRANITE,
-        dtype="float32",
-        domains={"language": LANGUAGES},
-        atlas=corpus,
-        families=families,
-        passes={"unused": corpus},
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        lesion.run(study, folder, until="register")
-        choices = [("causal", "layer"), ("contrast", "layer"), ("lift", "tied")]
-        found = {choice: find_families(folder, *choice)["families"] for choice in choices}
-    tested = [(choice, axis) for choice in choices for axis in LANGUAGES[1:]]
-    items = [item for axis in LANGUAGES for item in texts(corpora / "native" / f"{axis}.jsonl", 10, 29)]
-    scores = lesion.nll(load(), items, [{}, *(found[choice][axis] for choice, axis in tested)])
-    effects = (scores[1:] - scores[0]).reshape(len(tested), len(LANGUAGES), -1)
-    for (choice, axis), by_axis in zip(tested, effects, strict=True):
-        own = LANGUAGES.index(axis)
-        error, worst = by_axis[own].std(ddof=1) / by_axis.shape[1] ** 0.5, np.delete(by_axis.mean(1), own).max()
-        print(
-            *choice,
-            axis,
-            f"on-target {by_axis[own].mean():.2f} (standard error {error:.2f}), worst off-target {worst:.2f}",
-        )
-
-
 if __name__ == "__main__":
-    {"estimate": estimate, "scan": scan, "selectors": selectors}[sys.argv[1]](Path(sys.argv[2]))
+    {"estimate": estimate, "scan": scan}[sys.argv[1]](Path(sys.argv[2]))
