@@ -11,6 +11,7 @@ import argparse
 import gc
 import os
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -32,16 +33,22 @@ PAPERS_DRAWS = 10
 PEER_BATCHES = (8192, 16384)
 
 
-def run_twice(model, folder, scale):
-    """Seconds with a cold cache and with a warm one, the study, and its test items' tokens by axis."""
-    model.config.save_pretrained(folder / "model")
-    study = write_study(folder, scale=scale, dtype="bfloat16").model_copy(update={"controls": Controls()})
-    # The weights are in memory already: neither side pays for the disk, nor is their room counted twice.
+@contextmanager
+def in_memory(model, folder):
+    """The weights are in memory already: neither side pays for the disk, nor is their room counted twice."""
     with (
         patch.multiple(Checkpoint, load=lambda *_: model, identity=lambda *_: "random weights"),
         patch.object(opening, "free_memory", lambda _: 2**50),
         patch.dict(os.environ, LESION_CACHE=str(folder / "cache"), LESION_CACHE_SIZE="2GB"),
     ):
+        yield
+
+
+def run_twice(model, folder, scale):
+    """Seconds with a cold cache and with a warm one, the study, and its test items' tokens by axis."""
+    model.config.save_pretrained(folder / "model")
+    study = write_study(folder, scale=scale, dtype="bfloat16").model_copy(update={"controls": Controls()})
+    with in_memory(model, folder):
         cold, first = timed(lambda: lesion.run(study, folder / "cold", progress=False))
         torch.cuda.empty_cache()
         warm, second = timed(lambda: lesion.run(study, folder / "warm", progress=False))
