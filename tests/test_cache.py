@@ -223,6 +223,8 @@ def test_whatever_could_move_a_number_parts_two_studies(model, tmp_path, asked, 
         weights["model.embed_tokens.weight"][4] += 1
         save_file(weights, moved / shard.name, {"format": "pt"})
     elif change == "threads":
+        if torch.cuda.is_available():
+            pytest.skip("threads move no number on a GPU")
         monkeypatch.setattr(torch, "get_num_threads", lambda: 7)
     elif change == "version":
         monkeypatch.setattr("lesion.execution.fingerprint.version", lambda _: "99")

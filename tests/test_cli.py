@@ -2,7 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
-from importlib.metadata import version
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -136,7 +136,8 @@ def test_the_demos_study_reaches_a_verdict(tmp_path):
 
 
 def test_the_version_is_shown():
-    assert invoke("--version").split() == ["lesion", version("moe-lesion")]
+    project = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())
+    assert invoke("--version").split() == ["lesion", project["project"]["version"]]
 
 
 def test_runs_with_other_passes_compare_readably(planted, finished, tmp_path):

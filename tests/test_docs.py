@@ -34,8 +34,10 @@ def workplace(tmp_path_factory):
     for corpus in ("ntrex", "native"):
         (folder / corpus).mkdir()
         for axis, words in WORDS.items():
-            write_rows(folder / corpus / f"{axis}.jsonl", ({"text": f"{corpus[1]}{n} {words}"} for n in range(8)))
-    (folder / "study.toml").write_text(blocks("docs/study-file.md", "toml")[0].partition("[passes.flores]")[0])
+            write_rows(folder / corpus / f"{axis}.jsonl", ({"text": f"{corpus[1]}{n} {words}"} for n in range(16)))
+    (folder / "study.toml").write_text(
+        blocks("docs/study-file.md", "toml")[0].partition("[passes.flores]")[0].replace("120", "8")
+    )
     return folder
 
 
@@ -55,11 +57,12 @@ def test_the_tutorial_quotes_its_verdict():
     verdict = json.loads((ROOT / "examples/granite/verdict.json").read_text())
     expected = [
         f"| {axis} | {name} | {each['on_target']:.2f} [{each['on_target_ci'][0]:.2f}, {each['on_target_ci'][1]:.2f}] | "
-        f"{each['null_band']:.2f} | {each['worst_off_target']:.2f} {each['worst_off_axis']} | `{each['outcome']}` |"
+        f"{each['null_band']:.2f} | {each['worst_off_target']:.2f} {each['worst_off_axis']} |"
         for axis, family in verdict["families"].items()
         for name, each in family["passes"].items()
     ]
-    assert re.findall(r"^\|.*` \|$", (ROOT / "docs/tutorial.md").read_text(), re.MULTILINE) == expected
+    assert not any(each["point_rule"] for family in verdict["families"].values() for each in family["passes"].values())
+    assert re.findall(r"^\| \w+ \| \w+ \| \d.*\|$", (ROOT / "docs/tutorial.md").read_text(), re.MULTILINE) == expected
 
 
 def test_the_python_examples(workplace, monkeypatch):
