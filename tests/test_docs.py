@@ -75,8 +75,10 @@ def test_the_python_examples(workplace, monkeypatch):
 
 def test_every_study_and_option_in_the_docs_exists():
     pages = [path.relative_to(ROOT) for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))]
+    corpus = {"data": "{axis}.txt"}  # for blocks that show only a part of a study
+    around = {"model": "m", "domains": {"all": [*WORDS, "ja", "ko"]}, "atlas": corpus, "passes": {"p": corpus}}
     for page in pages:
-        assert all(lesion.Study(**tomllib.loads(text)).passes for text in blocks(page, "toml"))
+        assert all(lesion.Study(**around | tomllib.loads(text)).passes for text in blocks(page, "toml"))
         for name, rest in re.findall(r"\blesion (\w+) (.*)", "".join(blocks(page, "sh"))):
             assert set(re.findall(r"--[a-z-]+", rest)) <= set(re.findall(r"--[a-z-]+", invoke(name, "--help"))), rest
         for link in re.findall(r"\]\((?!http|#)([^)#]+)", (ROOT / page).read_text()):
