@@ -9,6 +9,7 @@ import transformers
 from architectures import random_items, save_tiny, small_config
 from quantizers import FORMATS, NVFP4, edit_json, quantize, quantize_gpt_oss, rewrite, tensors_in
 from studies import TOML, scores_of, text_study
+from test_cli import invoke
 
 import lesion
 from lesion.engines.checkpoint import Checkpoint
@@ -173,6 +174,9 @@ def test_a_w4a4_checkpoint_is_sized_as_each_engine_holds_it(tmp_path):
     assert unpacked.weights_bytes > 2 * routed and unpacked.streamed
     assert packed.weights_bytes == unpacked.weights_bytes - routed * (2 - bytes_each)
     assert packed.fits and not packed.streamed and 0 < packed.memory_bytes - packed.weights_bytes / 8 < 2e9
+    study = text_study(tmp_path, 'engine = "vllm"' + TOML.replace('"model"', '"."'))
+    shown = invoke("run", study, "--dry-run", "--tensor-parallel", "8")
+    assert f"{packed.weights_bytes / 1e9:.1f} GB of weights" in shown and "cannot run" not in shown
 
     index = {"metadata": {"total_size": 131 * 10**9}, "weight_map": {}}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
