@@ -20,7 +20,7 @@ from lesion.families.selector import Selector
 
 AXES, TARGETS = ["en", "es", "ar", "zh"], [["ar", "zh"], ["ar"], ["zh"], ["es"]]
 METHODS, SIZES, DRAWS = ["lift", "contrast", "causal", "reap", "risk_difference"], [1, 4], 5
-LENGTH, TOKENS, ALLOWANCE = 32, 128, 24_000
+LENGTH, TOKENS, ALLOWANCE = 32, 128, 28_000
 
 
 def on_and_off(rows, axes):

@@ -35,7 +35,7 @@ class Search:
         """`tokens` is the size of a sample for each axis, and `allowance` the most token passes to spend."""
         self.meter, self.space, self.target, self.allowance, self.seed = meter, meter.space, target, allowance, seed
         self.split = Split.of(self.space, target, tokens, seed)
-        self.objective = Objective(len(target.on), self.space.selectivity)
+        self.objective = Objective(len(target.on), self.space.selectivity, len(self.space.allowed))
         self.moves_tried = self.moves_kept = 0
         before = meter.spent
         self.members = self._best(self._starts(), glimpse(self.split.held_back))
