@@ -9,7 +9,7 @@ from lesion.discovery.search import Search
 from lesion.discovery.space import Members, Space
 from lesion.records.discovery import Outcome
 
-DRAWS = 4
+DRAWS, LEAST_ERRORS = 4, 2
 MUCH_ALIKE, MOSTLY = 1 / 2, 2 / 3
 
 
@@ -17,7 +17,10 @@ def assess(search: Search) -> tuple[Outcome, dict[str, float] | None]:
     """The outcome, and the mean effects of random sets if it took them to decide."""
     space, meter, target, held_back = search.space, search.meter, search.target, search.split.held_back
     on, effects = len(target.on), meter.effects([search.members], held_back)[0]
-    if effects[:on].min() < space.least_effect:
+    # Every move was chosen for its effect on these texts, so an effect within their noise shows nothing.
+    rises = [each[0] for each in meter.rises([search.members], held_back[:on])]
+    errors = np.array([each.std() / np.sqrt(max(1, len(each) - 1)) for each in rises])
+    if (effects[:on] - LEAST_ERRORS * errors).min() < space.least_effect:
         return "weak", None
     if effects[on:].max() >= effects[:on].min():
         return "entangled", None

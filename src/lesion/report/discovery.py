@@ -40,7 +40,7 @@ def _effort(discovery: Discovery) -> str:
 
 def _dropped(discovery: Discovery) -> Iterator[str]:
     reasons = {
-        "weak": f"with an effect under {discovery.least_effect:g} nats",
+        "weak": f"not shown to cost {discovery.least_effect:g} nats",
         "within_null": "too close to random sets",
         "entangled": "not selective",
         "duplicate": "much like other families",
