@@ -1,4 +1,4 @@
-"""The search against the fixed selectors, on real Granite: chosen on news, measured on Wikipedia.
+"""The search against the fixed selectors, on real Granite: chosen on news, measured on native text.
 
 python benchmarks/selectors_compared.py CORPORA
 
