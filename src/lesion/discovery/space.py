@@ -114,6 +114,3 @@ class Space:
 
     def as_set(self, members: Members) -> ExpertSet:
         return from_pairs(map(self.place, members))
-
-    def as_members(self, experts: ExpertSet) -> Members:
-        return frozenset(np.flatnonzero(self.atlas.members(experts)).tolist())

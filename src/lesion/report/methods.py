@@ -6,6 +6,7 @@ from lesion.core.conditions import OPERATORS
 from lesion.core.experts import in_words, spans
 from lesion.core.text import listed
 from lesion.families.methods import METHODS
+from lesion.families.nulls import NULLS
 from lesion.records.registration import Registration
 from lesion.records.sample import SampleSummary
 from lesion.report.wording import precision
@@ -91,6 +92,9 @@ def _null(registration: Registration) -> Iterator[str]:
         share = "all" if folds == [1] else listed((f"1/{each}" for each in folds), "or") + " of the"
         band = BANDS[registration.rules.band]
         yield f"The null band is {band} of {draws} size-matched random sets, each scored on {share} items."
+    for name, null in registration.further_nulls.items():
+        if null.draws and null.folds:
+            yield f"In {listed(null.folds)}, families were also compared with {NULLS[name].description}."
 
 
 def _pass_in_brief(name: str, axes: Mapping[str, SampleSummary]) -> str:
