@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from lesion.execution.executor import Executor
+    from lesion.followups.running import ModelPlace
 
 PathLike = str | os.PathLike[str]
 
@@ -132,16 +133,11 @@ class Audit:
         request = keeping.Request(axis, keep, [passes] if isinstance(passes, str) else passes, items, draws, rounds)
         request.check(self._folder.registered())
         how = Options.of(**options)
-        from lesion.execution.executor import execute
         from lesion.followups.keep import running
-        from lesion.followups.running import ModelPlace
 
-        def work(executor: "Executor") -> None:
-            running.keep(executor, request, ModelPlace(None if model is None else os.fspath(model), trust_remote_code))
-            if self._folder.verdict.exists():
-                self._write_page()
-
-        execute(self._folder, how, _shown(progress), work)
+        self._extend(
+            lambda executor, place: running.keep(executor, request, place), model, trust_remote_code, progress, how
+        )
         return running.read_kept(self._folder, request).as_json()
 
     def confirm(
@@ -175,17 +171,11 @@ class Audit:
         if Ranks.launched().size > 1:
             raise LesionError("A card is made by one process. Run without torchrun.")
         if not request.stored():
-            from lesion.execution.executor import execute
-            from lesion.followups.running import ModelPlace
             from lesion.tools.cards.card import write_card
 
-            def work(executor: "Executor") -> None:
-                place = ModelPlace(None if model is None else os.fspath(model), trust_remote_code)
-                write_card(executor, request, place)
-                if self._folder.verdict.exists():
-                    self._write_page()
-
-            execute(self._folder, how, _shown(progress), work)
+            self._extend(
+                lambda executor, place: write_card(executor, request, place), model, trust_remote_code, progress, how
+            )
         return read_document(request.path)
 
     def _follow_up(
@@ -203,17 +193,37 @@ class Audit:
     ) -> list[Json]:
         experiments = [design(subject) for subject in subjects(self._folder, family, pass_name, items, draws)]
         how = Options.of(**options)
-        from lesion.execution.executor import execute
-        from lesion.followups.running import ModelPlace, follow_up
+        texts = [prompts] if isinstance(prompts, str) else prompts
+        from lesion.followups.running import follow_up
 
-        def work(executor: "Executor") -> list[str]:
-            place = ModelPlace(None if model is None else os.fspath(model), trust_remote_code)
-            names = follow_up(executor, experiments, place, [prompts] if isinstance(prompts, str) else prompts)
-            self._write_page()
+        names = self._extend(
+            lambda executor, place: follow_up(executor, experiments, place, texts),
+            model,
+            trust_remote_code,
+            progress,
+            how,
+        )
+        return [read_document(self._folder.followup(name) / "result.json") for name in names]
+
+    def _extend(
+        self,
+        add: Callable[["Executor", "ModelPlace"], list[str] | None],
+        model: PathLike | None,
+        remote_code: bool,
+        progress: bool,
+        how: Options,
+    ) -> list[str]:
+        """Add to the folder with the run's model at hand, and bring the report up to date."""
+        from lesion.execution.executor import execute
+        from lesion.followups.running import ModelPlace
+
+        def work(executor: "Executor") -> list[str] | None:
+            names = add(executor, ModelPlace(None if model is None else os.fspath(model), remote_code))
+            if self._folder.verdict.exists():
+                self._write_page()
             return names
 
-        names = execute(self._folder, how, _shown(progress), work)
-        return [read_document(self._folder.followup(name) / "result.json") for name in names]
+        return execute(self._folder, how, _shown(progress), work)
 
     @cached_property
     def _results(self) -> Results:
