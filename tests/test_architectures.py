@@ -12,6 +12,7 @@ import torch
 from architectures import candidates, plain_nll, random_items, tiny, without_experts
 
 import lesion
+from lesion.discovery.probe import EngineProbe
 from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.hf.engine import TransformersEngine
 from lesion.routing.oracles import routing_kind, run_checks
@@ -57,6 +58,9 @@ def test_architecture_is_exact(name, tmp_path):
     expected = [[plain_nll(each, item) for item in ITEMS] for each in (model, smaller)]
     np.testing.assert_allclose(scores[:2], expected, atol=2e-5)
     assert (scores[0] == scores[3]).all()
+    # So few texts are copied, and each copy takes a mask of its own in one batch.
+    side_by_side = EngineProbe(TransformersEngine(model, ITEMS, 0), ITEMS).nll([{}, removed], range(len(ITEMS)))
+    np.testing.assert_allclose(side_by_side, expected, atol=2e-5)
     assert table_row(name, model) in PAGE.read_text(), "Write docs/models.md again: python tests/test_architectures.py"
 
 

@@ -132,7 +132,7 @@ def test_a_family_is_scored_afresh_though_it_was_a_random_set_before(model, tmp_
     asked.clear()
     audit = lesion.run(second, tmp_path / "second", progress=False)
     assert audit.families == given and "baseline" not in asked
-    assert asked["family:en"] == audit.registration["null_folds"]["first"]
+    assert asked["family:en"] == 1
 
 
 def test_a_scan_of_several_families_shares_its_controls_even_without_the_cache(model, tmp_path, asked):

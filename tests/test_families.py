@@ -62,9 +62,10 @@ def test_load_matched_sets_carry_the_familys_load(seed, scope):
     assert carried == pytest.approx(wanted, rel=0.1)
 
 
-@given(st.integers(2, 1000), st.integers(8, 500), st.booleans())
-def test_the_null_costs_at_most_ten_passes(draws, items, accuracy):
-    folds = nulls.SIZE_MATCHED.folds(draws, items, accuracy)
+@given(st.integers(2, 1000), st.integers(8, 500), st.booleans(), st.integers(1, 600))
+def test_the_null_costs_at_most_ten_passes(draws, items, accuracy, items_a_draw):
+    folds = nulls.SIZE_MATCHED.folds(draws, items, accuracy, items_a_draw)
+    assert items // folds >= min(items, items_a_draw) or folds == min(items, -(-draws // 10))
     assert 1 <= folds <= min(draws, items) and (draws / folds <= 10 or folds == items)
     assert folds == 1 or draws > 10
 

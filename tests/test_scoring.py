@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import product
 
@@ -15,6 +16,7 @@ import lesion
 from lesion.core.batching import batches, like_lengths
 from lesion.core.conditions import BASELINE, Condition
 from lesion.core.requests import Prompt, Span, span_means
+from lesion.discovery.probe import EngineProbe
 from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.hf.engine import TransformersEngine
 from lesion.engines.hf.fast import cpu
@@ -78,6 +80,37 @@ def test_packed_texts_longer_than_the_self_tests_score_as_they_do_alone(name, se
             weight.data.normal_(0, 0.2)  # so that attention weighs in the result
     assert TransformersEngine(model, items, 0).setup.packed
     np.testing.assert_allclose(lesion.nll(model, items)[0], [plain_nll(model, item) for item in items], atol=1e-5)
+
+
+@given(st.lists(st.lists(st.integers(0, 3), max_size=2, unique=True), min_size=1, max_size=9), st.integers(1, 4))
+def test_a_probe_gives_each_of_many_sets_its_own_scores_on_a_few_texts(members, count):
+    items = random_items(3, 9, 5, 9)[:count]
+    sets = [{at % 2: sorted(each)} if each else {} for at, each in enumerate(members)]
+    found = EngineProbe(TransformersEngine(MODEL, items, 0), items).nll(sets, range(count))
+    for experts, row in zip(sets, found, strict=True):
+        with lesion.mask(MODEL, experts) if experts else nullcontext():
+            np.testing.assert_allclose(row, [plain_nll(MODEL, item) for item in items], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", "glm_moe_dsa"])
+def test_an_indexer_is_skipped_only_where_it_would_select_every_token(name, monkeypatch):
+    # With few heads, many scores are 0, and a row's width decides among them.
+    model, items = tiny(name, index_topk=16, index_n_heads=32), random_items(70, 18, 17, 9, 3)
+    for weight in model.parameters():
+        if weight.ndim > 1:
+            weight.data.normal_(0, 0.2)
+    expected, widths = [plain_nll(model, item) for item in items], []
+    engine, kind = TransformersEngine(model, items, 0), type(model.model.layers[0].self_attn.indexer)
+    plain = kind.forward
+
+    def counted(self, hidden_states, **kwargs):
+        widths.append(hidden_states.shape[1])
+        return plain(self, hidden_states, **kwargs)
+
+    monkeypatch.setattr(kind, "forward", counted)
+    scores = engine.score([Job([Span(tuple(item))], [BASELINE]) for item in items], silently)
+    np.testing.assert_allclose([each.mean() for each in scores], expected, atol=1e-5)
+    assert min(widths) == 16 and widths.count(16) == 1 < widths.count(17)
 
 
 def test_gemma_4_streams_unless_its_layers_share_keys(tmp_path):

@@ -7,12 +7,12 @@ from lesion.audit.plan import family_name, shuffled_name
 from lesion.core.conditions import Condition
 from lesion.core.experts import ExpertSet, size_of
 from lesion.families.atlas import Atlas
-from lesion.families.nulls import NULLS, SIZE_MATCHED, Template, size_matched
+from lesion.families.nulls import NULLS, SIZE_MATCHED, Null, Template, size_matched
 from lesion.families.selector import Selector
 from lesion.records.registration import Design, FurtherNull
-from lesion.study.schema import Study
+from lesion.study.schema import Controls, Study
 
-FEWEST_DRAWS, MOST_DRAWS, ITEMS_A_DRAW = 40, 160, 7.5
+FEWEST_DRAWS, MOST_DRAWS, USUAL_PASSES = 40, 160, 4
 FEWEST_TO_SHARE = 4
 """Experts. A draw holds half of a smaller family so often that keeping clear of several would skew the null."""
 
@@ -31,9 +31,9 @@ class Families:
     shuffled: dict[str, ExpertSet]
 
 
-def default_draws(items: int) -> int:
-    """As many as the null's cost allows while each still has some items."""
-    return min(MOST_DRAWS, max(FEWEST_DRAWS, SIZE_MATCHED.cost * int(items / ITEMS_A_DRAW)))
+def draws_for(controls: Controls, items: int) -> int:
+    """By default, as many as the usual cost allows."""
+    return controls.random_draws or min(MOST_DRAWS, max(FEWEST_DRAWS, USUAL_PASSES * (items // controls.items_a_draw)))
 
 
 def design(study: Study, atlas: Atlas, selector: Selector, families: Families, sizes: Mapping[str, PassSize]) -> Design:
@@ -42,7 +42,8 @@ def design(study: Study, atlas: Atlas, selector: Selector, families: Families, s
         for label, sets in ((family_name, families.tested), (shuffled_name, families.shuffled))
         for target, experts in sets.items()
     }
-    count = study.controls.random_draws or default_draws(min(size.items for size in sizes.values()))
+    controls = study.controls
+    count = draws_for(controls, min(size.items for size in sizes.values()))
     draws, null_of = _size_matched(templates, count)
     for name, experts in ({name: each.experts for name, each in templates.items()} | draws).items():
         Condition(name, experts, study.operator).checked(atlas.layout)
@@ -53,9 +54,9 @@ def design(study: Study, atlas: Atlas, selector: Selector, families: Families, s
         shuffled_families=families.shuffled,
         null_draws=draws,
         null_of=null_of,
-        null_folds={name: SIZE_MATCHED.folds(count, size.items, size.accuracy) for name, size in sizes.items()},
+        null_folds=_folds(SIZE_MATCHED, count, sizes, controls),
         further_nulls={
-            null: _further(null, mapped, study.controls.load_matched_draws, {name: sizes[name] for name in passes})
+            null: _further(null, mapped, controls, {name: sizes[name] for name in passes})
             for null, passes in study.further_nulls.items()
         },
     )
@@ -77,12 +78,16 @@ def _size_matched(templates: Mapping[str, Template], count: int) -> tuple[dict[s
     return draws, null_of
 
 
-def _further(name: str, templates: list[Template], count: int, sizes: Mapping[str, PassSize]) -> FurtherNull:
-    null = NULLS[name]
+def _further(name: str, templates: list[Template], controls: Controls, sizes: Mapping[str, PassSize]) -> FurtherNull:
+    null, count = NULLS[name], controls.load_matched_draws
     return FurtherNull(
         draws={
             each.name: {f"{name}:{each.name}:{draw}": null.draw(each, draw) for draw in range(count)}
             for each in templates
         },
-        folds={at: null.folds(count, size.items, size.accuracy) for at, size in sizes.items()},
+        folds=_folds(null, count, sizes, controls),
     )
+
+
+def _folds(null: Null, draws: int, sizes: Mapping[str, PassSize], controls: Controls) -> dict[str, int]:
+    return {name: null.folds(draws, size.items, size.accuracy, controls.items_a_draw) for name, size in sizes.items()}

@@ -1,13 +1,15 @@
 """A family, a random draw, a dose step, a layer window and an injection are all one thing: a condition."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Literal
 
 from lesion.core.errors import LesionError
 from lesion.core.experts import ExpertSet, Layout
 
 Operator = Literal["mask", "zero", "inject", "favour"]
+LayerChange = tuple[Operator, float, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,13 @@ class Condition:
     strength: float = 0.0
     """For `favour`, in standard deviations of a token's scores."""
 
-    def at(self, layer: int) -> tuple[str, float, tuple[int, ...]] | None:
+    def at(self, layer: int) -> LayerChange | None:
         """What happens in one layer. Conditions that agree here, and before, share their work."""
         members = self.experts.get(layer)
         return (self.operator, self.strength, tuple(members)) if members else None
+
+    def on(self, fold: int) -> "Condition":
+        return self
 
     def checked(self, layout: Layout) -> "Condition":
         for layer, members in self.experts.items():
@@ -46,3 +51,28 @@ class Condition:
 
 
 BASELINE = Condition("baseline")
+IDLE = Condition("idle")
+"""For a fold of a mosaic whose scores nobody wants."""
+
+
+@dataclass(frozen=True)
+class Mosaic:
+    """A condition for each fold of a batch's texts. Many conditions on a few texts each then take one large pass."""
+
+    folds: tuple[Condition, ...]
+
+    @property
+    def name(self) -> str:
+        return " ".join(each.name for each in self.folds)
+
+    def at(self, layer: int) -> tuple[LayerChange | None, ...] | None:
+        changes = tuple(each.at(layer) for each in self.folds)
+        return changes if any(changes) else None
+
+    def on(self, fold: int) -> Condition:
+        return self.folds[fold]
+
+
+def mosaics(by_fold: Sequence[Sequence[Condition]]) -> list[Mosaic]:
+    """The first condition of every fold, then the second, and so on."""
+    return [Mosaic(each) for each in zip_longest(*by_fold, fillvalue=IDLE)]

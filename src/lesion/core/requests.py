@@ -23,6 +23,8 @@ class Span:
 
     tokens: tuple[int, ...]
     start: int = 1
+    fold: int = 0
+    """Which of a mosaic's conditions it is under."""
 
     @property
     def scored(self) -> int:
@@ -47,6 +49,13 @@ def span_means(token_nll: Floats, spans: Sequence[Span], skipped: Sequence[Seque
         losses[:, starts[index] + np.array(positions, int)] = 0
         lengths[index] -= len(positions)
     return np.add.reduceat(losses, starts, axis=1) / lengths
+
+
+def in_span_order(parts: Sequence[Floats], groups: Sequence[Sequence[int]], spans: Sequence[Span]) -> Floats:
+    """Join the [..., scored token] scores of groups of spans, as if all had been scored together."""
+    order = [index for group in groups for index in group]
+    owners = np.repeat(order, [spans[index].scored for index in order])
+    return np.concatenate(parts, -1)[..., owners.argsort(kind="stable")]
 
 
 @dataclass(frozen=True)

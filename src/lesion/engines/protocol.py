@@ -3,7 +3,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Protocol
 
 from lesion.core.attribution import Attribution
-from lesion.core.conditions import BASELINE, Condition
+from lesion.core.conditions import BASELINE, Condition, Mosaic
 from lesion.core.errors import LesionError, suggest
 from lesion.core.requests import Completion, Floats, Prompt, Span, Traffic
 from lesion.core.sizes import parse_bytes
@@ -54,7 +54,7 @@ class Job:
     """One batch, under each of some conditions."""
 
     spans: Sequence[Span]
-    conditions: Sequence[Condition]
+    conditions: Sequence[Condition | Mosaic]
     prune: bool = False
     """Let a condition skip the items that it leaves unchanged. This moves the rest into another batch."""
 

@@ -15,7 +15,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from lesion.core.attribution import Attribution
-from lesion.core.conditions import BASELINE, Condition
+from lesion.core.conditions import BASELINE, Condition, Mosaic
 from lesion.core.requests import Completion, Floats, Prompt, Traffic
 from lesion.core.routed import Routed
 from lesion.engines.hf.listening import Heard, Text, listening
@@ -177,8 +177,10 @@ class CachedEngine:
             self.cache.put(key, safetensors.numpy.save({name: each.copy() for name, each in arrays.items()}))
 
 
-def _edits(condition: Condition) -> list[object]:
+def _edits(condition: Condition | Mosaic) -> list[object]:
     """What a condition does, whatever it is called."""
+    if isinstance(condition, Mosaic):
+        return ["mosaic", *map(_edits, condition.folds)]
     return [(layer, edit) for layer in sorted(condition.experts) if (edit := condition.at(layer))]
 
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
-from lesion.core.conditions import BASELINE, Condition
+from lesion.core.conditions import BASELINE, Condition, Mosaic, mosaics
 from lesion.families.nulls import fair_draws
 from lesion.items.stored import Cases
 from lesion.metrics.cases import Case
@@ -16,12 +17,14 @@ class Block:
 
     scores: Scores
     cases: Sequence[Case]
-    conditions: Sequence[Condition]
+    conditions: Sequence[Condition | Mosaic]
     by_token: frozenset[str] = frozenset()
     """Conditions for which each token's NLL is kept."""
     prune: bool = False
     tested: frozenset[str] = frozenset()
     """Conditions whose scores never come from the cache."""
+    folds: Sequence[int] = ()
+    """Each case's, if there are mosaics."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,11 @@ class Comparison:
         """For each random set. Every other condition is scored on every item."""
         return {name: at % self.folds for draws in self.draws_of.values() for at, name in enumerate(draws)}
 
+    @property
+    def on_all_items(self) -> dict[str, Condition]:
+        fold_of = self.fold_of
+        return {name: each for name, each in self.conditions.items() if name not in fold_of}
+
     def conditions_on(self, fold: int) -> list[Condition]:
         """Fold f is every `folds`-th item, from item f on."""
         fold_of = self.fold_of
@@ -53,15 +61,26 @@ class Comparison:
         return fair or draws, bool(fair)
 
     def blocks(self, scores: Scores, cases: Cases, by_token: Iterable[str] = ()) -> list[Block]:
-        """A block for each fold, so that every condition has the batches of the baseline that it is set against."""
-        of_axes = [cases[self.pass_name, axis][: self.items] for axis in self.axes]
-        return [
-            Block(
-                scores,
-                [case for each in of_axes for case in each[fold :: self.folds]],
-                self.conditions_on(fold),
-                frozenset(by_token),
-                tested=frozenset(self.conditions.keys() - self.fold_of.keys()),
-            )
-            for fold in range(self.folds)
-        ]
+        """Every condition has the batches of the baseline that it is set against."""
+        block = partial(Block, scores, by_token=frozenset(by_token), tested=frozenset(self.on_all_items))
+        read, folds = [], []
+        generated: dict[int, list[Case]] = {}
+        for axis in self.axes:
+            for at, case in enumerate(cases[self.pass_name, axis][: self.items]):
+                if case.prompt is None:
+                    read.append(case)
+                    folds.append(at % self.folds)
+                else:
+                    generated.setdefault(at % self.folds, []).append(case)
+        # Decoding has many conditions in one batch as it is.
+        blocks = [block(each, self.conditions_on(fold)) for fold, each in generated.items()]
+        return [block(read, self._rounds(), folds=folds), *blocks] if read else blocks
+
+    def _rounds(self) -> Sequence[Condition | Mosaic]:
+        """One for each pass over the items."""
+        if self.folds == 1:
+            return self.conditions_on(0)
+        by_fold: list[list[Condition]] = [[] for _ in range(self.folds)]
+        for name, fold in self.fold_of.items():
+            by_fold[fold].append(self.conditions[name])
+        return [BASELINE, *self.on_all_items.values(), *mosaics(by_fold)]

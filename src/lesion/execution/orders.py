@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lesion.core.conditions import Condition
+from lesion.core.conditions import Condition, Mosaic
 from lesion.execution.lazy_engine import EngineRequest
 from lesion.execution.sweep import Piece
 from lesion.items.stored import Cases
@@ -14,10 +14,11 @@ class PieceOrder(Record):
     scores: str
     cases: list[tuple[str, str, str]]
     """Pass, axis and item."""
-    conditions: list[Condition]
+    conditions: list[Condition | Mosaic]
     by_token: frozenset[str]
     prune: bool
     tested: frozenset[str]
+    folds: list[int]
     kept: frozenset[Cell]
 
     @staticmethod
@@ -29,6 +30,7 @@ class PieceOrder(Record):
             by_token=piece.by_token,
             prune=piece.prune,
             tested=piece.tested,
+            folds=list(piece.folds),
             kept=frozenset(piece.kept),
         )
 
@@ -51,6 +53,7 @@ class SweepOrder(Record):
                 each.by_token,
                 each.prune,
                 each.tested,
+                each.folds,
                 each.kept,
             )
             for each in self.shares[rank]

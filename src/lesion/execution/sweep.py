@@ -4,16 +4,19 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from itertools import chain
 from math import ceil
 
 import pyarrow as pa
 
 from lesion.core.batching import batches
+from lesion.core.conditions import IDLE, Condition
 from lesion.core.hashing import digest
 from lesion.core.requests import Floats
 from lesion.engines.protocol import Advance, Job
 from lesion.execution.cached_engine import CachedEngine
 from lesion.execution.comparison import Block
+from lesion.metrics.cases import Case
 from lesion.metrics.scoring import Result, graded_results, likelihood_results
 from lesion.records.run import Setup
 from lesion.store.scores import KEY, SCHEMA, Cell, cells_of
@@ -28,13 +31,25 @@ class Piece(Block):
     """Those of its scores that another file holds, which was cut from other batches."""
 
     @property
+    def grid(self) -> list[tuple[Case, Condition]]:
+        """For each score that the engine gives, case after case."""
+        by_case = zip(self.cases, self.folds, strict=True)
+        return [(case, each.on(fold)) for case, fold in by_case for each in self.conditions]
+
+    @property
     def cells(self) -> list[Cell]:
-        return [(case.pass_name, each.name, case.axis, case.item.id) for case in self.cases for each in self.conditions]
+        return [(case.pass_name, each.name, case.axis, case.item.id) for case, each in self.grid if each != IDLE]
+
+    @property
+    def job(self) -> Job:
+        by_case = zip(self.cases, self.folds, strict=True)
+        spans = [replace(span, fold=fold) for case, fold in by_case for span in case.spans]
+        return Job(spans, self.conditions, self.prune)
 
     def is_all_in(self, file: pa.Table) -> bool:
         """For the file of its name, which another may have been copied over."""
-        first = replace(self, cases=self.cases[:1], conditions=self.conditions[:1])
-        return len(file) == len(self.cases) * len(self.conditions) and cells_of(file[:1]) == first.cells
+        cells = self.cells
+        return len(file) == len(cells) and cells_of(file[:1]) == cells[:1]
 
     @cached_property
     def name(self) -> str:
@@ -54,12 +69,14 @@ def cut(block: Block, setup: Setup) -> Iterator[Piece]:
     """The same pieces every time, whichever of them are done, since a batch decides the rounding."""
     step = ceil(len(block.conditions) / ceil(len(block.conditions) / MOST_CONDITIONS))
     for generates in (False, True):
-        cases = [case for case in block.cases if (case.prompt is not None) == generates]
+        chosen = [at for at, case in enumerate(block.cases) if (case.prompt is not None) == generates]
+        cases, folds = [block.cases[at] for at in chosen], [block.folds[at] if block.folds else 0 for at in chosen]
         budget = max(1, setup.decode_tokens // step) if generates else setup.batch_tokens
         for group in batches([case.length for case in cases], budget, padded=generates or not setup.packed):
             for start in range(0, len(block.conditions), step):
                 batch, conditions = [cases[index] for index in group], block.conditions[start : start + step]
-                yield Piece(block.scores, batch, conditions, block.by_token, block.prune, block.tested)
+                of_batch = [folds[index] for index in group]
+                yield Piece(block.scores, batch, conditions, block.by_token, block.prune, block.tested, of_batch)
 
 
 def unfinished(pieces: Sequence[Piece], files: Mapping[str, pa.Table]) -> list[Piece]:
@@ -89,17 +106,17 @@ def share_out(pieces: Sequence[Piece], ranks: int) -> list[list[Piece]]:
 def score(engine: CachedEngine, pieces: Sequence[Piece], plan: str, advance: Advance) -> None:
     engine = engine.testing({name for piece in pieces for name in piece.tested})
     read = [piece for piece in pieces if not piece.generates]
-    jobs = [Job([span for case in piece.cases for span in case.spans], piece.conditions, piece.prune) for piece in read]
     # A piece is written while the device works on the next.
     with ThreadPoolExecutor(1) as writer:
         writing = writer.submit(lambda: None)
-        for piece, token_nll in zip(read, engine.score(jobs, advance), strict=True):
+        for piece, token_nll in zip(read, engine.score([piece.job for piece in read], advance), strict=True):
             writing.result()
             writing = writer.submit(_write_likelihoods, piece, plan, token_nll)
         writing.result()
     # Graders stay in this thread: some keep their time limit by a signal.
     for piece in (piece for piece in pieces if piece.generates):
-        written = engine.generate([case.prompt for case in piece.cases if case.prompt], piece.conditions)
+        conditions = [each.on(0) for each in piece.conditions]
+        written = engine.generate([case.prompt for case in piece.cases if case.prompt], conditions)
         _write(piece, plan, graded_results(piece.cases, written))
         advance(piece.cost)
 
@@ -110,11 +127,13 @@ def _write_likelihoods(piece: Piece, plan: str, token_nll: Floats) -> None:
 
 
 def _write(piece: Piece, plan: str, results: list[list[Result]]) -> None:
-    flat, cells = [result for of_case in results for result in of_case], piece.cells
+    scored = zip(piece.grid, chain.from_iterable(results), strict=True)
+    rows = [(case, condition, result) for (case, condition), result in scored if condition != IDLE]
+    cells = piece.cells
     columns: dict[str, Sequence[object]] = dict(zip(KEY, zip(*cells, strict=True), strict=True))
-    columns["group"] = [case.item.group for case in piece.cases for _ in piece.conditions]
-    columns["operator"] = [condition.operator for condition in piece.conditions] * len(piece.cases)
-    columns |= {each.name: [getattr(result, each.name) for result in flat] for each in fields(Result)}
+    columns["group"] = [case.item.group for case, _, _ in rows]
+    columns["operator"] = [condition.operator for _, condition, _ in rows]
+    columns |= {each.name: [getattr(result, each.name) for _, _, result in rows] for each in fields(Result)}
     table, name = pa.table(columns, SCHEMA), piece.name
     if piece.kept:
         table, name = table.filter([cell not in piece.kept for cell in cells]), digest([name, sorted(piece.kept)])[:24]

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from math import ceil
 
 from lesion.core.conditions import OPERATORS
-from lesion.core.experts import ExpertSet, Layout, pairs, size_of
+from lesion.core.experts import ExpertSet, Layout, size_of
 from lesion.core.hashing import generator
 from lesion.families.atlas import Atlas
 from lesion.families.selector import Selector, take
 
 ATTEMPTS = 50
-FEWEST_IN_A_FOLD = 8
 
 
 @dataclass(frozen=True)
@@ -57,22 +56,22 @@ class Null:
     cost: int
     """The most that all its draws cost together, in passes over the items."""
 
-    def folds(self, draws: int, items: int, accuracy: bool) -> int:
+    def folds(self, draws: int, items: int, accuracy: bool, items_a_draw: int) -> int:
         """Into how many parts the items are cut, each draw being scored on one.
 
         Random sets differ from each other by more than the error of each one's mean, so many draws on a few items each
-        tell more than a few on all. Where that leaves enough items, and they are not just right or wrong, the cost is
-        halved again.
+        tell more than a few on all. Items that are just right or wrong say little each, so they get the whole cost.
         """
-        needed = ceil(draws / self.cost)
-        if needed == 1 or accuracy:
-            return min(needed, items)
-        return min(items, max(needed, min(2 * needed, items // FEWEST_IN_A_FOLD)))
+        passes = self.cost
+        if draws > self.cost and not accuracy:
+            passes = min(passes, ceil(draws / max(1, items // items_a_draw)))
+        return min(items, ceil(draws / passes))
 
 
 def holds_half(draw: ExpertSet, family: ExpertSet) -> bool:
     """Such a draw would show the family's own effect, and not that of chance."""
-    return 2 * len(pairs(draw) & pairs(family)) >= len(pairs(family))
+    shared = sum(len(set(members).intersection(draw.get(layer, ()))) for layer, members in family.items())
+    return 2 * shared >= size_of(family)
 
 
 def fair_draws(draws: Mapping[str, ExpertSet], family: ExpertSet) -> list[str]:
@@ -104,8 +103,8 @@ def load_matched(like: Template, draw: int) -> ExpertSet:
     drawn: ExpertSet = {}
     owed = 0.0  # what one layer misses or overshoots, the next makes up
     for layers in [list(family)] if like.tied else [[layer] for layer in family]:
-        load, own = mass[[layout.layers.index(layer) for layer in layers]].sum(0), family[layers[0]]
-        owed += load[own].sum()
+        load, own = mass[[layout.layers.index(layer) for layer in layers]].sum(0).tolist(), set(family[layers[0]])
+        owed += sum(load[expert] for expert in sorted(own))
         chosen: list[int] = []
         for expert in orders[layers[0]]:
             wanted = expert not in own and 0 < load[expert] < 2 * owed

@@ -77,13 +77,14 @@ class Subject:
         study, summaries = self.registration.study, self.registration.items[self.pass_name]
         axes = [axis for axis in study.domain_of(self.own[0]) if axis in summaries]
         items = min(min(summaries[axis].items, self.items or summaries[axis].items) for axis in axes)
+        accuracy = summaries[axes[0]].unit == "accuracy"
         return Experiment(
             kind=kind,
             pass_name=self.pass_name,
             axes=axes,
             family=self.name,
             items=self.items,
-            folds=SIZE_MATCHED.folds(self.draws, items, summaries[axes[0]].unit == "accuracy"),
+            folds=SIZE_MATCHED.folds(self.draws, items, accuracy, study.controls.items_a_draw),
             settings=settings,
             conditions=self.conditions,
             steps=self.steps,

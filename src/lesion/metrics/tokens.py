@@ -89,9 +89,11 @@ def _tokenize(tokenizer: Any, text: str, templated: bool) -> Tokenized:
         raise LesionError("lesion needs a fast tokenizer, which knows where tokens end. Load it with AutoTokenizer.")
     found = tokenizer(text, add_special_tokens=not templated, return_offsets_mapping=True, verbose=False)
     own = [index for index, sequence in enumerate(found.sequence_ids()) if sequence is not None]
-    tokens, ends = [found["input_ids"][index] for index in own], [found["offset_mapping"][index][1] for index in own]
-    start = found["input_ids"][: own[0]] if own else []
-    start = start or tokenizer(trained_start(tokenizer), add_special_tokens=False)["input_ids"]
+    ids, offsets = found["input_ids"], found["offset_mapping"]
+    tokens, ends = [ids[index] for index in own], [offsets[index][1] for index in own]
+    start = ids[: own[0]] if own else []
+    if not start and (opening := trained_start(tokenizer)):
+        start = tokenizer(opening, add_special_tokens=False)["input_ids"]
     ends = list(accumulate(ends, max))
     if tokens[: len(start)] == start:  # the text brought its own
         return Tokenized(tokens, ends, len(start))

@@ -15,7 +15,7 @@ from lesion.core.experts import Layout
 class LayerEdit:
     """Each table is [R, E + 1], or None where unused.
 
-    R is 1, or the rows of a batch with a condition for each. The last column stands for "no expert".
+    R is 1, or a batch's rows or tokens, with a condition for each. The last column stands for "no expert".
     """
 
     mask: Tensor | None = None
@@ -26,6 +26,14 @@ class LayerEdit:
     @property
     def reroutes(self) -> bool:
         return self.mask is not None or self.inject is not None or self.favour is not None
+
+    @property
+    def tables(self) -> dict[str, Tensor]:
+        return {name: table for name, table in vars(self).items() if table is not None}
+
+    def spread(self, rows: Tensor) -> "LayerEdit":
+        """With a row for each token, from [T] rows of this one."""
+        return LayerEdit(**{name: table[rows] for name, table in self.tables.items()})
 
 
 Edits = dict[int, LayerEdit]

@@ -1,7 +1,6 @@
 """Records as JSON files."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,8 +13,7 @@ from lesion.records.base import Document, Sealed
 from lesion.records.migration import Json, is_sealed, upgraded
 from lesion.store.files import require_version, write_text
 
-LIST_OF_NUMBERS = re.compile(r"\[\n[-+\d.,e\s]+\]")
-"""Kept on one line: a registration has a hundred thousand expert numbers."""
+ENCODE = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 AnyDocument = TypeVar("AnyDocument", bound=Document)
 AnySealed = TypeVar("AnySealed", bound=Sealed)
 
@@ -29,9 +27,21 @@ def sealed(record: AnySealed) -> AnySealed:
 
 
 def write_record(path: Path, record: Document) -> None:
-    document = (sealed(record) if isinstance(record, Sealed) else record).as_json()
-    text = json.dumps(document, indent=1, allow_nan=False)
-    write_text(path, LIST_OF_NUMBERS.sub(lambda found: "".join(found[0].split()), text) + "\n")
+    document = record.as_json()
+    if isinstance(record, Sealed):
+        document["hash"] = _hash(document)
+    write_text(path, _laid_out(document) + "\n")
+
+
+def _laid_out(value: Any, indent: str = "") -> str:
+    """Indented, but with a list of numbers on one line: a registration has a hundred thousand expert numbers."""
+    inner = indent + " "
+    if isinstance(value, dict) and value:
+        lines = [f"{inner}{ENCODE(key)}: {_laid_out(each, inner)}" for key, each in value.items()]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    if isinstance(value, list) and value and not isinstance(value[0], int | float):
+        return "[\n" + ",\n".join(inner + _laid_out(each, inner) for each in value) + f"\n{indent}]"
+    return ENCODE(value)
 
 
 def read_document(path: Path) -> dict[str, Any]:

@@ -36,6 +36,7 @@ class RunFolder:
         )
         self.redone_atlas = self.path / "atlas_redone.json"
         self.scores = Scores(self.path / "scores")
+        self._registered: tuple[bytes, Registration] | None = None
 
     def control(self, name: str) -> Scores:
         return Scores(self.path / "controls" / name)
@@ -64,7 +65,11 @@ class RunFolder:
         return read_record(self.require(self.run), RunRecord)
 
     def registered(self) -> Registration:
-        return read_record(self.require(self.registration), Registration)
+        """It is large, and every stage asks for it, so it is read again only when its bytes have changed."""
+        contents = self.require(self.registration).read_bytes()
+        if self._registered is None or self._registered[0] != contents:
+            self._registered = contents, read_record(self.registration, Registration)
+        return self._registered[1]
 
     def load_atlas(self) -> Atlas:
         measures = read_arrays(self.require(self.atlas))

@@ -72,6 +72,7 @@ class Families(Section):
 
 class Controls(Section):
     random_draws: Draws | None = None
+    items_a_draw: Annotated[int, Field(strict=True, ge=1)] = 3
     critical_screen: bool = True
     critical_nats: Annotated[float, Field(gt=0)] = 1.0
     load_matched: bool | list[str] = True

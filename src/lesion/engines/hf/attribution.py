@@ -11,7 +11,6 @@ T tokens, E experts, K experts a token, H hidden size, P gradient passes.
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -26,6 +25,7 @@ from lesion.core.conditions import Condition
 from lesion.core.errors import LesionError
 from lesion.core.requests import Floats, Span
 from lesion.engines.hf.batch import Batch
+from lesion.engines.hf.gradients import LayerGradients, Seen, in_one_graph, layer_by_layer
 from lesion.engines.hf.memory import footprint
 from lesion.engines.hf.plan import ExecutionMode
 from lesion.engines.hf.runner import Runner
@@ -34,17 +34,11 @@ from lesion.routing.edits import LayerEdit, compile_edits
 from lesion.routing.selection import Selection
 from lesion.routing.sites import Routers, Site
 
-FISHER_SAMPLES = 4
+FISHER_SAMPLES, TOGGLES_AT_ONCE = 4, 12
 LARGEST_FIRST_SLOPE, LARGEST_SQUARE = 0.25, 1.0
-MOST_TOKENS = {"cpu": 512, "cuda": 8192}
-
-
-@dataclass
-class Seen:
-    router_call: tuple[tuple[Any, ...], dict[str, Any]]
-    router_output: Any = None
-    experts_call: tuple[Tensor, ...] = ()
-    output: Tensor | None = None
+MOST_TOKENS = {"cpu": 512, "cuda": 16384}
+WORK_IN_A_LAYER = 4
+"""Times that of a plain forward pass: its graph, its gradients and the runners-up."""
 
 
 def covers(routers: Routers) -> bool:
@@ -59,10 +53,17 @@ def require_support(routers: Routers) -> None:
         )
 
 
+def _fits_in_one_graph(runner: Runner, room: int) -> int:
+    return room // (2 * len(runner.routers.layers) * footprint(runner.model, runner.routers).work_per_token)
+
+
 def batch_budget(runner: Runner, room: int) -> int:
     """Tokens in one batch. A power of two, so that a little more free memory moves no estimate."""
-    kept_per_token = 2 * len(runner.routers.layers) * footprint(runner.model, runner.routers).work_per_token
-    fitting = max(1, min(MOST_TOKENS[runner.device.type], room // kept_per_token))
+    fitting, sizes = _fits_in_one_graph(runner, room), footprint(runner.model, runner.routers)
+    if runner.mode.layerwise:
+        held = WORK_IN_A_LAYER * sizes.work_per_token + len(runner.routers.layers) * sizes.state_per_token
+        fitting = max(fitting, room // 2 // held)  # the other half is for the logits
+    fitting = max(1, min(MOST_TOKENS[runner.device.type], fitting))
     return 1 << (fitting.bit_length() - 1)
 
 
@@ -70,7 +71,7 @@ def attribute(
     runner: Runner, texts: Sequence[Sequence[int]], asked: Attribution, room: int, advance: Advance
 ) -> Floats:
     layout = runner.routers.layout
-    budget = batch_budget(runner, room)
+    budget, samples = batch_budget(runner, room), 0 if asked.quick else FISHER_SAMPLES
     effects = np.zeros((len(texts), len(layout.layers), layout.experts))
     with ExitStack() as stack:
         for weight in runner.model.parameters():
@@ -83,34 +84,24 @@ def attribute(
         runner.steering.edits = compile_edits([Condition("mask", asked.under, asked.operator)], layout, runner.device)
         for group in batches([len(text) for text in texts], budget, padded=True):
             batch = Batch([Span(tuple(texts[index])) for index in group], False, runner.device)
-            effects[group] = _batch_effects(runner, batch, asked)[batch.row_of]
+            too_large = runner.mode.layerwise and batch.tokens > _fits_in_one_graph(runner, room)
+            layers = (layer_by_layer if too_large else in_one_graph)(runner, batch, samples)
+            effects[group] = _batch_effects(runner, batch, layers, asked)[batch.row_of]
             advance(len(batch.real))
         runner.steering.prove()
     return effects
 
 
-def _batch_effects(runner: Runner, batch: Batch, asked: Attribution) -> Floats:
-    sites = runner.routers.sites
-    final, seen = _watched_forward(runner, batch)
-    logits = runner.transform(runner.model.get_output_embeddings()(final)[:, : runner.transform.width])
-    labels = [batch.targets]
-    if not asked.quick:
-        stream = torch.Generator(logits.device).manual_seed(0)
-        labels += torch.multinomial(logits.detach().softmax(-1), FISHER_SAMPLES, True, generator=stream).T
-    watched: list[Any] = [tensor for each in seen for tensor in (each.output, each.experts_call[2])]
-    passes = [
-        torch.autograd.grad(F.cross_entropy(logits, each, reduction="sum"), watched, retain_graph=not asked.quick)
-        for each in labels
-    ]
-    owners, first = batch.owners.cpu(), batch.offsets.tolist()
-    totals = torch.zeros(len(batch.lengths) + 1, len(sites), runner.routers.layout.experts, dtype=torch.float64)
-    with torch.no_grad():
-        for site in sites:
-            by_output, by_gate = (torch.stack([each[2 * site.row + at] for each in passes]).float() for at in (0, 1))
-            slopes = _slopes(runner.routers, site, seen[site.row], by_output, by_gate, asked)  # [P, T, E]
+def _batch_effects(runner: Runner, batch: Batch, layers: Iterator[LayerGradients], asked: Attribution) -> Floats:
+    layout, first = runner.routers.layout, torch.from_numpy(batch.offsets).to(runner.device)
+    real = (batch.owners < len(batch.lengths)).view(*batch.shape, 1)
+    totals = torch.zeros(len(batch.lengths), len(layout.layers), layout.experts, device=runner.device)
+    for each in layers:
+        with torch.no_grad():
+            slopes = _slopes(runner.routers, each, asked)  # [P, T, E]
             slopes[:, first] = slopes[:, first].where(slopes[:, first].abs().amax(0) <= LARGEST_FIRST_SLOPE, 0)
-            totals[:, site.row].index_add_(0, owners, _second_order(slopes, asked).double().cpu())
-    return totals[:-1].numpy() / batch.lengths[:, None, None]
+            totals[:, each.seen.site.row] = _second_order(slopes, asked).unflatten(0, batch.shape).where(real, 0).sum(1)
+    return totals.cpu().numpy() / batch.lengths[:, None, None]
 
 
 def _second_order(slopes: Tensor, asked: Attribution) -> Tensor:
@@ -123,43 +114,17 @@ def _second_order(slopes: Tensor, asked: Attribution) -> Tensor:
     return slope + slope.square().clamp(max=LARGEST_SQUARE) / 2
 
 
-def _watched_forward(runner: Runner, batch: Batch) -> tuple[Tensor, list[Seen]]:
-    """The final states of the scored tokens, and what each MoE layer did."""
-    seen: dict[int, Seen] = {}
-
-    def on_router(row: int, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        if row in seen:
-            raise LesionError('This model runs a layer twice. Set `estimate = "exact"` in [families].')
-        seen[row] = Seen((args, kwargs), output)
-
-    def before_experts(row: int, _: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
-        seen[row].experts_call = (*args, *kwargs.values())
-        seen[row].experts_call[2].requires_grad_()
-
-    def on_experts(row: int, _: Any, __: Any, output: Tensor) -> Tensor:
-        seen[row].output = output
-        return output.clone()  # blocks add their shared expert in place
-
-    with ExitStack() as hooks:
-        for site in runner.routers.sites:
-            experts = site.experts[0]
-            hooks.enter_context(site.router.register_forward_hook(partial(on_router, site.row), with_kwargs=True))
-            hooks.enter_context(experts.register_forward_pre_hook(partial(before_experts, site.row), with_kwargs=True))
-            hooks.enter_context(experts.register_forward_hook(partial(on_experts, site.row)))
-        final = runner.stack.whole(batch).flatten(0, 1)[batch.positions]
-    return final, [seen[site.row] for site in runner.routers.sites]
-
-
-def _slopes(routers: Routers, site: Site, seen: Seen, by_output: Tensor, by_gate: Tensor, asked: Attribution) -> Tensor:
+def _slopes(routers: Routers, found: LayerGradients, asked: Attribution) -> Tensor:
     """[P, T, E]: each gradient's product with the change in a token's output when one expert is toggled.
 
-    `by_output` is [P, T, H]. `by_gate` is [P, T, K], which is that product already for the selected experts' outputs.
+    The gradient in a gate is that product already for the selected expert's output.
     """
+    seen, site, by_output, by_gate = found.seen, found.seen.site, found.by_output, found.by_gate
     hidden, indices, weights = seen.experts_call
     choices = list(_toggled_choices(routers, site, seen, asked))
     needed = torch.zeros(len(hidden), routers.layout.experts, dtype=torch.bool, device=hidden.device)
     for _, chosen, _ in choices:
-        needed.scatter_(1, chosen, True)
+        needed.scatter_(1, chosen.flatten(1), True)
     tokens, experts = needed.scatter_(1, indices, False).nonzero().T
     passes = len(by_output)
     products = by_output.new_zeros(passes, *needed.shape).scatter_(2, indices.expand(passes, -1, -1), by_gate)
@@ -168,18 +133,23 @@ def _slopes(routers: Routers, site: Site, seen: Seen, by_output: Tensor, by_gate
         products[:, tokens, experts] = torch.stack([(gradient[tokens] * written).sum(-1) for gradient in by_output])
 
     def product(chosen: Tensor, gates: Tensor) -> Tensor:
-        return (products.gather(2, chosen.expand(passes, -1, -1)) * gates.float()).sum(-1, keepdim=True)  # [P, T, 1]
+        picked = products.gather(2, chosen.flatten(1).expand(passes, -1, -1))
+        return (picked.unflatten(2, chosen.shape[1:]) * gates.float()).sum(-1)  # [P, T, 1 + G]
 
-    slopes, before = torch.zeros_like(products), product(indices, weights)
+    slopes = torch.zeros_like(products)
     for toggled, chosen, gates in choices:
-        slopes.scatter_(2, toggled.expand(passes, -1, -1), product(chosen, gates) - before)
+        after = product(chosen, gates)
+        slopes.scatter_(2, toggled.expand(passes, -1, -1), after[..., 1:] - after[..., :1])
     return slopes
 
 
 def _toggled_choices(
     routers: Routers, site: Site, seen: Seen, asked: Attribution
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """An expert for each token [T, 1], and the token's indices and weights [T, K] once that expert is toggled."""
+    """G experts for each token [T, G], and the token's indices and weights [T, 1 + G, K] once one of them is toggled.
+
+    The first choice is with none toggled. It comes from the same call of the router, and so is rounded as they are.
+    """
     _, indices, weights = seen.experts_call
     count, ablated = routers.layout.experts, asked.under.get(site.layer, [])
     at_indices, at_weights = (
@@ -190,16 +160,24 @@ def _toggled_choices(
         )
         for like in (indices, weights)
     )
-    standing = torch.zeros(count + 1, dtype=torch.bool, device=indices.device)
-    standing[ablated] = True
-    toggles = [torch.full_like(indices[:, :1], expert) for expert in (ablated if asked.quick else range(count))]
-    if asked.quick:
-        toggles += indices.split(1, dim=1)
-    for toggled in toggles:
-        banned = standing ^ (toggled == torch.arange(count + 1, device=indices.device))  # [T, E + 1]
+    numbers = torch.arange(count + 1, device=indices.device)  # the last is no expert
+    members = numbers.new_tensor(ablated)
+    toggles = (members if asked.quick else numbers[:-1]).expand(len(indices), -1)
+    standing, (args, kwargs) = (numbers[:, None] == members).any(1), seen.router_call
+    for toggled in (torch.cat([toggles, indices], 1) if asked.quick else toggles).split(TOGGLES_AT_ONCE, 1):
+        banned = standing ^ (F.pad(toggled, (1, 0), value=-1).T[..., None] == numbers)  # [1 + G, T, E + 1]
+        copies = len(banned)
         if asked.operator == "zero":
-            yield toggled, indices, seen.router_output[at_weights].masked_fill(banned.gather(1, indices), 0)
-            continue
-        with Selection(LayerEdit(mask=banned), routers.layout, site.columns):
-            rerouted = site.router.forward(*seen.router_call[0], **seen.router_call[1])
-        yield toggled, rerouted[at_indices], rerouted[at_weights]
+            chosen = indices.expand(copies, -1, -1)
+            gates = seen.router_output[at_weights].masked_fill(banned.gather(2, chosen), 0)
+        else:
+            repeat = partial(_repeated, copies)
+            with Selection(LayerEdit(mask=banned.flatten(0, 1)), routers.layout, site.columns):
+                rerouted = site.router.forward(*map(repeat, args), **{key: repeat(kwargs[key]) for key in kwargs})
+            chosen, gates = (rerouted[at].unflatten(0, (copies, -1)) for at in (at_indices, at_weights))
+        yield toggled, chosen.transpose(0, 1), gates.transpose(0, 1)
+
+
+def _repeated(copies: int, given: Any) -> Any:
+    """What a router takes for each token, so many times over. A bias for each expert has one dimension."""
+    return torch.cat([given] * copies) if isinstance(given, Tensor) and given.ndim > 1 else given

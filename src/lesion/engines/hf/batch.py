@@ -83,8 +83,9 @@ class Batch:
     def __init__(self, spans: Sequence[Span], packed: bool, device: torch.device) -> None:
         self.spans, self.device = spans, device
         # A last token predicts nothing, and answer options that differ only there share a row.
-        rows: dict[tuple[int, ...], int] = {}
-        self.row_of = [rows.setdefault(span.tokens[:-1], len(rows)) for span in spans]  # [S]
+        distinct: dict[tuple[int, tuple[int, ...]], int] = {}
+        self.row_of = [distinct.setdefault((span.fold, span.tokens[:-1]), len(distinct)) for span in spans]  # [S]
+        folds, rows = zip(*distinct, strict=True)
         self.lengths = np.array([len(row) for row in rows])  # [R]
         widths = self.lengths if packed else np.full(len(rows), self.lengths.max())
         self.offsets = np.cumsum(widths) - widths  # [R]
@@ -95,6 +96,7 @@ class Batch:
         ids[self.real] = np.fromiter(chain.from_iterable(rows), np.int64, len(self.real))
         owners[self.real] = np.repeat(np.arange(len(rows)), self.lengths)
         self.owners = self._tensor(owners)  # [T]: each token's text, or R for padding
+        self.folds = self._tensor(np.repeat(folds, widths))  # [T]
         self.inputs: dict[str, Any] = {"input_ids": self._tensor(ids).view(self.shape), "use_cache": False}
         self.packing: Packing | None = None
         if packed:

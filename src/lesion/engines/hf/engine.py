@@ -16,7 +16,7 @@ from lesion.core.attribution import Attribution
 from lesion.core.batching import batches, like_lengths
 from lesion.core.conditions import BASELINE, Condition
 from lesion.core.errors import RunError
-from lesion.core.requests import Completion, Floats, Prompt, Span, Traffic
+from lesion.core.requests import Completion, Floats, Prompt, Span, Traffic, in_span_order
 from lesion.engines.hf import attribution, generation
 from lesion.engines.hf.batch import Batch
 from lesion.engines.hf.fast import cpu
@@ -103,9 +103,7 @@ class TransformersEngine:
         ]
         scores = self._score_batches(parts, advance)
         for job, alike in zip(jobs, groups, strict=True):
-            order = [index for group in alike for index in group]
-            owners = np.repeat(order, [job.spans[index].scored for index in order])  # each column's span
-            yield np.concatenate([next(scores) for _ in alike], 1)[:, owners.argsort(kind="stable")]
+            yield in_span_order([next(scores) for _ in alike], alike, job.spans)
 
     def observe(self, texts: Sequence[Sequence[int]], advance: Advance, condition: Condition = BASELINE) -> Traffic:
         distinct = list(dict.fromkeys(map(tuple, texts)))

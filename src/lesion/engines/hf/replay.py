@@ -7,7 +7,7 @@ CUDA graph, and replayed with another hidden state and another edit. They are th
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
@@ -33,7 +33,7 @@ class Recording:
 
     def replay(self, hidden: Tensor, edit: LayerEdit, steering: Steering) -> Tensor:
         self.hidden.copy_(hidden)
-        for name, table in tables_of(edit).items():
+        for name, table in edit.tables.items():
             getattr(self.edit, name).copy_(table)
         self.graph.replay()
         steering.violations.extend((layer, count.clone()) for layer, count in self.violations)
@@ -62,7 +62,7 @@ class Recorder:
     def record(self, step: Callable[[Tensor], Tensor], hidden: Tensor, layer: int, steering: Steering) -> Recording:
         edits, slots, known = steering.edits, steering.slots.copy(), len(steering.violations)
         edit = edits.get(layer, UNTOUCHED)
-        edit = replace(edit, **{name: table.clone() for name, table in tables_of(edit).items()})
+        edit = replace(edit, **{name: table.clone() for name, table in edit.tables.items()})
         graph, hidden = torch.cuda.CUDAGraph(), torch.empty_like(hidden)
         steering.edits = {layer: edit}
         try:
@@ -90,11 +90,11 @@ class LayerSteps:
 
     def __init__(self, stack: Stack, steering: Steering, layer: int, recorder: Recorder | None, due: int) -> None:
         self.stack, self.steering, self.layer, self.recorder, self.due = stack, steering, layer, recorder, due
-        self._recordings: dict[tuple[str, ...], Recording] = {}
+        self._recordings: dict[Hashable, Recording] = {}
 
     def run(self, hidden: Tensor, calls: list[Call]) -> Tensor:
         step, edit = partial(self.stack.step, self.layer, calls=calls), self.steering.edits.get(self.layer, UNTOUCHED)
-        kind, recorder = tuple(tables_of(edit)), self.recorder
+        kind, recorder = tuple((name, len(table)) for name, table in edit.tables.items()), self.recorder
         pays = self.due >= FEWEST_REPLAYS and hidden.numel() <= MOST_ELEMENTS
         self.due -= 1
         warm = recorder is not None and recorder.meets_again(calls, self.stack.kinds[self.layer])
@@ -105,10 +105,6 @@ class LayerSteps:
                 self.recorder = None
         recording = self._recordings.get(kind)
         return recording.replay(hidden, edit, self.steering) if recording else step(hidden)
-
-
-def tables_of(edit: LayerEdit) -> dict[str, Tensor]:
-    return {each.name: table for each in fields(edit) if (table := getattr(edit, each.name)) is not None}
 
 
 @cache

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lesion.core.conditions import Condition
+from lesion.core.conditions import Condition, Mosaic
 from lesion.core.errors import RunError
 from lesion.core.requests import Floats, Ints
 from lesion.engines.hf.batch import Batch
@@ -44,7 +44,7 @@ FEW_TOKENS = 4096
 @dataclass
 class Task:
     batch: Batch
-    conditions: Sequence[Condition]
+    conditions: Sequence[Condition | Mosaic]
     prune: bool = False
     """Needs the baseline first among the conditions, and no `spill`."""
     spill: bool = False
@@ -139,7 +139,8 @@ class Runner:
     def finals(self, tasks: Sequence[Task], advance: Advance) -> Iterator[tuple[int, State, Tensor]]:
         """The output layer's [B, W, H] input, for each task and each distinct condition, the first condition first."""
         for task in tasks:
-            task.edits = [compile_edits([each], self.routers.layout, self.device) for each in task.conditions]
+            by_fold = [each.folds if isinstance(each, Mosaic) else [each] for each in task.conditions]
+            task.edits = [compile_edits(each, self.routers.layout, self.device) for each in by_fold]
         size = self.model.get_input_embeddings().weight.shape[1]
         with Spill(self.device) as spill:
             for task in (task for task in tasks if task.spill):
@@ -194,7 +195,7 @@ class Runner:
             if parked is not None and (parked.shape, parked.dtype) == (output.shape, output.dtype):
                 output = parked.copy_(output, non_blocking=True)
             branch = replace(state, members=members, hidden=output)
-            last_edit = all(max(task.conditions[member].experts, default=-1) == layer for member in members)
+            last_edit = all(max(task.edits[member], default=-1) == layer for member in members)
             if task.prune and branches and 0 in branches[0].members and last_edit:
                 branches += self._pruned(branch, branches[0])
             else:
@@ -217,7 +218,10 @@ class Runner:
 
     @contextmanager
     def _under(self, task: Task, members: list[int], batch: Batch, layers: Sequence[int]) -> Iterator[None]:
-        self.current, self.steering.edits = task, task.edits[members[0]]
+        edits = task.edits[members[0]]
+        if isinstance(task.conditions[members[0]], Mosaic):
+            edits = {layer: edits[layer].spread(batch.folds) for layer in layers if layer in edits}
+        self.current, self.steering.edits = task, edits
         self.steering.slots.clear()
         yield
         due = batch.tokens * self.routers.layout.active

@@ -1,5 +1,6 @@
 """Whether a module is still as transformers made it."""
 
+from collections.abc import Hashable
 from typing import Any
 
 from torch import nn
@@ -11,6 +12,13 @@ Patch = tuple[Any, str, Any]
 def is_stock(module: nn.Module) -> bool:
     """False once a quantizer, accelerate or the user has put in a forward pass of their own."""
     return "forward" not in vars(module)
+
+
+def settings_of(module: nn.Module) -> Hashable:
+    """Equal for modules that differ only in their weights and their layer."""
+    plain = [(name, value) for name, value in vars(module).items() if isinstance(value, int | float | str)]
+    shapes = [(name, weight.shape) for name, weight in module.named_parameters()]
+    return type(module), *(each for each in plain if each[0] != "layer_idx"), *shapes
 
 
 def is_hooked(module: nn.Module) -> bool:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from lesion.core.attribution import Attribution
-from lesion.core.conditions import BASELINE, Condition
+from lesion.core.conditions import BASELINE, Condition, Mosaic
 from lesion.core.errors import LesionError, RunError, first_line
 from lesion.core.experts import spans
-from lesion.core.requests import Completion, Floats, NotFiniteError, Prompt, Span, Traffic
+from lesion.core.requests import Completion, Floats, NotFiniteError, Prompt, Span, Traffic, in_span_order
 from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.protocol import Advance, Job, Options, Setup
 
@@ -106,7 +106,7 @@ class VllmEngine:
             keys = [tuple(map(condition.at, self.layout.layers)) for condition in job.conditions]
             for key, condition in zip(keys, job.conditions, strict=True):
                 if key not in known:
-                    known[key] = self._nll(job.spans, condition)
+                    known[key] = self._nll_by_fold(job.spans, condition)
                 advance(sum(len(span.tokens) - 1 for span in job.spans))
             yield np.stack([known[key] for key in keys])
 
@@ -166,6 +166,14 @@ class VllmEngine:
 
     def close(self) -> None:
         self.llm.llm_engine.engine_core.shutdown()
+
+    def _nll_by_fold(self, spans: Sequence[Span], condition: Condition | Mosaic) -> Floats:
+        """A worker cannot tell whose tokens it routes, so each of a mosaic's conditions runs alone."""
+        groups: dict[str, list[int]] = {}
+        for index, span in enumerate(spans):
+            groups.setdefault(condition.on(span.fold).name, []).append(index)
+        parts = [self._nll([spans[at] for at in each], condition.on(spans[each[0]].fold)) for each in groups.values()]
+        return in_span_order(parts, list(groups.values()), spans)
 
     def _nll(self, scored: Sequence[Span], condition: Condition) -> Floats:
         settings = self.vllm.SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False)

@@ -8,7 +8,7 @@ import numpy as np
 from lesion.analysis.intervals import Bootstrap
 from lesion.analysis.judge import Judge
 from lesion.analysis.verdicts import verdict
-from lesion.audit.design import default_draws
+from lesion.audit.design import draws_for
 from lesion.core.hashing import generator
 from lesion.core.progress import Progress
 from lesion.families.nulls import SIZE_MATCHED
@@ -17,7 +17,7 @@ from lesion.planted.background import HYPOTHESES, Effects, Sample
 from lesion.planted.simulation import SCENARIOS
 from lesion.records.answers import Rate
 from lesion.records.verdict import Judgement, VerdictName
-from lesion.study.schema import Rules
+from lesion.study.schema import Controls, Rules
 from lesion.tools.calibration import rate
 
 ITEMS, PASSES, EXCESS = 120, ("first", "second"), 1.0
@@ -40,9 +40,10 @@ class SimulatedStudy:
 
     def verdicts(self) -> dict[str, VerdictName]:
         """Against random sets that are drawn anew."""
-        draws = default_draws(ITEMS)
+        controls = Controls()
+        draws = draws_for(controls, ITEMS)
         sets = {f"random:{draw}": background.random_set(self.random) for draw in range(draws)}
-        folds = SIZE_MATCHED.folds(draws, ITEMS, accuracy=False)
+        folds = SIZE_MATCHED.folds(draws, ITEMS, accuracy=False, items_a_draw=controls.items_a_draw)
         passes: dict[str, dict[str, Judgement]] = defaultdict(dict)
         for at in PASSES:
             for domain in background.DOMAINS:

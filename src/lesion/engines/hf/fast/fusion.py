@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lesion.core.patching import patched
 from lesion.engines.hf.fast import cpu, rotary
 from lesion.engines.hf.fast.copying import with_wide_copies
+from lesion.engines.hf.fast.indexing import indexer_patches
 from lesion.engines.hf.fast.probing import experts_forms, gated_curve, norm_form
 from lesion.engines.hf.fast.ranking import fast_ranking
 from lesion.engines.hf.stock import Patch, is_stock
@@ -46,6 +47,7 @@ class Fusion:
             if "Norm" in type(module).__name__ and (self.on_gpu or hasattr(module, "weight"))
             if (form := norm_form(module))
         ]
+        self.when_padded = list(indexer_patches(routers.layers))
         adapted = any(site.adapted for site in routers.sites)
         forms = "an adapter changes their weights" if adapted else experts_forms([s.experts[0] for s in routers.sites])
         self.gap = forms if isinstance(forms, str) else None
@@ -58,7 +60,7 @@ class Fusion:
     def applied(self, packed: bool) -> Iterator[None]:
         """What pays only on many tokens at once is left to packed batches."""
         with ExitStack() as stack:
-            for patch in self.patches:
+            for patch in self.patches if packed else self.patches + self.when_padded:
                 stack.enter_context(patched(*patch))
             if self.on_gpu and packed:
                 stack.enter_context(fast_ranking(self.routers))

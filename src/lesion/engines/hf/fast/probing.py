@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lesion.core.patching import patched
-from lesion.engines.hf.stock import is_hooked, is_stock
+from lesion.engines.hf.stock import is_hooked, is_stock, settings_of
 from lesion.engines.kernels.forms import Activation, Curve, ExpertsForm, Gating, NormForm
 
 SAMPLE = 100 * torch.randn(4, 512, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32) ** 5
@@ -104,8 +104,7 @@ def norm_form(module: nn.Module) -> NormForm | None:
         return None
     if hasattr(module, "config") or list(module.children()):
         return _norm_form(module)
-    settings = [(name, value) for name, value in vars(module).items() if isinstance(value, int | float | str)]
-    kind = (type(module), *settings, *((name, weight.shape) for name, weight in module.named_parameters()))
+    kind = settings_of(module)
     if kind not in _norm_forms:
         _norm_forms[kind] = _norm_form(module)
     return _norm_forms[kind]
