@@ -1,11 +1,14 @@
 """transformers at its best: its default attention, length-sorted padded batches, and no mask to pay for."""
 
+import sys
 import time
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
+
+from lesion.engines.hf.fast.recurrent import Recurrent
 
 
 def timed(work):
@@ -49,6 +52,14 @@ def peer_rate(model, items, budget):
             return sum(map(len, items)) / seconds
 
 
+def library_kernels(model):
+    """The peer gets flash-linear-attention with lesion's tilings. Its own search for them takes minutes."""
+    return Recurrent(model, model.device).applied(packed=False)
+
+
 def compile_layers(model):
+    source = sys.modules[type(model).__module__]
+    if scan := getattr(source, "torch_chunk_gated_delta_rule", None):  # tracing its library takes many minutes
+        source.torch_chunk_gated_delta_rule = torch.compiler.disable(scan)
     for layer in model.get_decoder().layers:
         layer.compile(dynamic=True)

@@ -15,12 +15,11 @@ import traceback
 from contextlib import suppress
 
 import torch
-from peer import compile_layers, peer_nll, peer_rate, timed
+from peer import compile_layers, library_kernels, peer_nll, peer_rate, timed
 from shapes import SHAPES, random_items, random_masks, random_model
 
 import lesion
 from lesion.engines.hf import engine
-from lesion.engines.hf.fast.recurrent import Recurrent
 from lesion.engines.hf.memory import footprint
 from lesion.routing.sites import find_routers
 
@@ -31,10 +30,8 @@ CASES = {
     "few": ("mixed", 5_000, 10, [4096]),
 }
 """Lengths, tokens, masks, and the peer's batch sizes. Stock, the slower peer, tries only the first."""
-FEW_LAYERS = {"qwen3.5": 4, "lfm2": 4, "command": 4}
+FEW_LAYERS = {"qwen3.5": 4, "lfm2": 4, "command": 4, "gemma4": 12}
 """One of each kind. Others need 2."""
-SLOW_TO_COMPILE = ["gemma4", "gpt-oss", "qwen3.5"]
-"""They compile again for new batch shapes. Qwen3.5 had not ended after five minutes."""
 
 
 def work(model, case):
@@ -77,11 +74,6 @@ def warm_up(name, options):
                     peer_nll(model, items, budget)  # attention plans each new batch shape once
             release()
     return first - second
-
-
-def library_kernels(model):
-    """The peer gets flash-linear-attention with lesion's tilings. Its own search for them takes minutes."""
-    return Recurrent(model, model.device).applied(packed=False)
 
 
 def measure(name, options, matrix_rate):
@@ -150,7 +142,7 @@ def main():
         "shapes", nargs="*", default=[name for name in SHAPES if name != "command"], help=" ".join(SHAPES)
     )
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
-    parser.add_argument("--stock-only", nargs="*", default=SLOW_TO_COMPILE, help="shapes whose peer is not compiled")
+    parser.add_argument("--stock-only", nargs="*", default=[], help="shapes whose peer is not compiled")
     parser.add_argument("--patience", type=float, nargs=2, default=[600, 300], help="seconds to warm up, and a turn")
     options, spawn = parser.parse_args(), multiprocessing.get_context("spawn")
     deadline, shapes = time.monotonic() + options.patience[0], []

@@ -17,11 +17,13 @@ from unittest.mock import patch
 
 import torch
 from interfaces import TINY
-from peer import compile_layers, peer_rate, timed
+from peer import compile_layers, library_kernels, peer_rate, timed
 from shapes import SHAPES, random_items, random_model
 from workload import write_study
 
 import lesion
+import lesion.audit.run
+import lesion.report.page  # imports count on neither side
 from lesion.engines.checkpoint import Checkpoint
 from lesion.engines.hf import engine, opening
 from lesion.items.stored import load_cases
@@ -62,19 +64,19 @@ def run_twice(model, folder, scale):
     return cold, study, {axis: [list(case.spans[0].tokens) for case in each] for axis, each in tests.items()}
 
 
-def measure(model, scale):
+def measure(model, scale, peers):
     lesion.nll(model, random_items("mixed", int(40_000 * scale), 250), [[0]])  # the self-test, and the kernels
     with tempfile.TemporaryDirectory() as scratch:
         seconds, study, items = run_twice(model, Path(scratch), scale)
     gc.collect()
     torch.cuda.empty_cache()
     sample, rates = [item for each in items.values() for item in each][::2], {}
-    for name in ("stock", "compiled"):
+    for name in peers:
         if name == "compiled":
             compile_layers(model)
-        # Twice, since attention plans each new batch shape once.
-        rates[name] = max(peer_rate(model, sample, budget) for budget in PEER_BATCHES * 2)
-    print(f"  stock {rates['stock']:,.0f} tok/s, compiled {rates['compiled']:,.0f} tok/s")
+        with library_kernels(model):  # twice, since attention plans each new batch shape once
+            rates[name] = max(peer_rate(model, sample, budget) for budget in PEER_BATCHES * 2)
+        print(f"  {name}: {rates[name]:,.0f} tok/s", flush=True)
     protocols = {
         "the paper's protocol": lambda axis: len(study.targets),
         "with each family only on its own domain": lambda axis: len(study.targets.keys() & study.domain_of(axis)),
@@ -91,14 +93,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="+", choices=SHAPES)
     parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--peers", nargs="+", default=["stock", "compiled"], choices=["stock", "compiled"])
     options = parser.parse_args()
     engine.WORTH_COMPILING = 0  # so that the short first call takes the run's path
     for shape in options.shapes:
         print(shape, flush=True)
         if options.tiny:
-            measure(random_model(shape, "cpu", **TINY), 0.1)
+            measure(random_model(shape, "cpu", **TINY), 0.1, options.peers)
         else:
-            measure(random_model(shape), 1)
+            measure(random_model(shape), 1, options.peers)
         torch.compiler.reset()
         gc.collect()
         torch.cuda.empty_cache()

@@ -23,7 +23,7 @@ from studies import TOML, text_study
 
 import lesion
 from lesion.core.attribution import Attribution
-from lesion.core.conditions import BASELINE, Condition
+from lesion.core.conditions import BASELINE, IDLE, Condition
 from lesion.core.hashing import digest
 from lesion.core.progress import Progress
 from lesion.core.requests import Prompt, Span
@@ -67,7 +67,9 @@ def asked(monkeypatch):
 
         def watched(engine, first, *more):
             jobs = [job for job in first if len(job.spans) > 1] if name == "score" else None  # not the trial text
-            seen.update([name] if jobs is None else [each.name for job in jobs for each in job.conditions])
+            asked = [each for job in jobs or () for each in job.conditions]
+            plain = [part for each in asked for part in getattr(each, "folds", [each]) if part != IDLE]
+            seen.update([name] if jobs is None else [each.name for each in plain])
             return real(engine, first, *more)
 
         monkeypatch.setattr(TransformersEngine, name, watched)
@@ -341,6 +343,7 @@ def test_two_writers_at_once_and_a_kill_leave_only_whole_entries(home, monkeypat
 
 def test_a_piece_that_another_was_copied_over_is_scored_again(model, tmp_path):
     file = study(model, tmp_path, ["en"])
+    file.write_text(file.read_text().replace("draws = 20", "draws = 400"))  # too many for one piece
     audit = lesion.run(file, tmp_path / "run", progress=False)
     before = audit.scores
     shutil.copy(*sorted(audit.path.glob("scores/*.parquet"))[:2])

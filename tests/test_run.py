@@ -53,9 +53,9 @@ def test_the_verdict_follows_from_a_plain_loop(planted, finished):
     rows = pd.read_parquet(finished.path / "scores").query("`pass` == 'short' and axis == 'alpha'")
     table = rows.pivot(index="item", columns="condition", values="score")
     draws = table.filter(like="random").sub(table["baseline"], axis=0).mean()
-    assert len(draws) == 50 and sorted(result["null_effects"]) == pytest.approx(sorted(draws), abs=1e-6)
+    assert len(draws) == 52 and sorted(result["null_effects"]) == pytest.approx(sorted(draws), abs=1e-6)
     assert result["on_excess"] == pytest.approx(result["on_target"] - draws.mean(), abs=1e-6)
-    assert rows["condition"].str.startswith("random").sum() <= 10 * len(items)
+    assert rows["condition"].str.startswith("random").sum() <= 4 * len(items)
 
 
 def test_an_unscreened_critical_expert_is_traced(planted, tmp_path):

@@ -150,7 +150,7 @@ def test_a_moved_model_is_found_as_its_error_advises(small, tmp_path):
 
 
 def test_resident_and_streamed_scores_are_never_mixed(small, tmp_path, monkeypatch):
-    audit = run(text_study(tmp_path, TOML.replace("random_draws = 3", "random_draws = 12")), tmp_path / "out")
+    audit = run(text_study(tmp_path, TOML.replace("random_draws = 3", "random_draws = 400")), tmp_path / "out")
     first_scores(audit.path).unlink()
     stream(monkeypatch)
     with pytest.raises(lesion.LesionError, match="never mixed.*delete that folder"):

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,8 @@ class Span:
 
     tokens: tuple[int, ...]
     start: int = 1
-    fold: int = 0
-    """Which of a mosaic's conditions it is under."""
+    fold: int = field(default=0, repr=False)
+    """Which of a mosaic's conditions it is under. It is no part of an item, whose fingerprint hashes the repr."""
 
     @property
     def scored(self) -> int:

@@ -52,11 +52,12 @@ def follow_up(
         raise LesionError("A --prompt is empty. Give some text to continue.")
     blocks = [block for each in experiments for block in comparison_of(each).blocks(run.folder.scores, run.cases)]
     lengths = [case.length for each in run.cases.values() for case in each]
+    operators = {condition.operator for each in experiments for condition in each.conditions.values()}
     needs = Needs(
         token_passes=sum(case.length * len(block.conditions) for block in blocks for case in block.cases),
         longest=SAMPLE_TOKENS + max([*lengths, *map(len, openings)]),
         generation=bool(prompts) or any(case.prompt for block in blocks for case in block.cases),
-        injection=any(each.operator in ("inject", "favour") for block in blocks for each in block.conditions),
+        injection=not operators.isdisjoint(("inject", "favour")),
     )
     executor.use(run.record.inputs.model.engine, checkpoint, needs, run.atlas_texts)
     for experiment in experiments:
