@@ -19,6 +19,7 @@ import torch
 from interfaces import TINY
 from peer import compile_layers, library_kernels, peer_rate, timed
 from shapes import SHAPES, random_items, random_model
+from transformers import PreTrainedTokenizerFast
 from workload import write_study
 
 import lesion
@@ -38,8 +39,10 @@ PEER_BATCHES = (8192, 16384)
 @contextmanager
 def in_memory(model, folder):
     """The weights are in memory already: neither side pays for the disk, nor is their room counted twice."""
+    # For some model types, AutoTokenizer would put its own rules in place of the made-up words'.
+    words = PreTrainedTokenizerFast.from_pretrained(folder / "model")
     with (
-        patch.multiple(Checkpoint, load=lambda *_: model, identity=lambda *_: "random weights"),
+        patch.multiple(Checkpoint, load=lambda *_: model, identity=lambda *_: "random weights", tokenizer=words),
         patch.object(opening, "free_memory", lambda _: 2**50),
         patch.dict(os.environ, LESION_CACHE=str(folder / "cache"), LESION_CACHE_SIZE="2GB"),
     ):

@@ -18,6 +18,7 @@ from lesion.core.conditions import BASELINE, Condition
 from lesion.core.requests import Prompt, Span, span_means
 from lesion.discovery.probe import EngineProbe
 from lesion.engines.checkpoint import Checkpoint
+from lesion.engines.hf import selftest
 from lesion.engines.hf.engine import TransformersEngine
 from lesion.engines.hf.fast import cpu
 from lesion.engines.hf.runner import Runner
@@ -111,6 +112,21 @@ def test_an_indexer_is_skipped_only_where_it_would_select_every_token(name, monk
     scores = engine.score([Job([Span(tuple(item))], [BASELINE]) for item in items], silently)
     np.testing.assert_allclose([each.mean() for each in scores], expected, atol=1e-5)
     assert min(widths) == 16 and widths.count(16) == 1 < widths.count(17)
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_a_model_that_amplifies_rounding_is_judged_layer_by_layer(wrong, monkeypatch):
+    monkeypatch.setitem(selftest.TOLERANCE, torch.bfloat16, 1e-9)
+    monkeypatch.setattr(selftest, "MOST_AMPLIFIED", 1e12)
+    if wrong:  # attention that forgets its sinks
+        attend = cpu.attend
+        monkeypatch.setattr(cpu, "attend", lambda *given: attend(*given[:5], None, None))
+    model = tiny("gpt_oss").bfloat16()
+    for layer in model.model.layers:
+        layer.self_attn.sinks.data.fill_(3)
+        layer.self_attn.o_proj.weight.data.mul_(20)
+    mode = TransformersEngine(model, random_items(24, 24, 24), 0).runner.mode
+    assert mode.fused and mode.packed != wrong
 
 
 def test_gemma_4_streams_unless_its_layers_share_keys(tmp_path):

@@ -97,6 +97,7 @@ def check(
     raise Exit(0 if result.exact else 1)
 
 
+@shared.with_engine_options
 def run(
     study: Annotated[Path, Argument(help="A study file.")],
     out: Annotated[Path | None, shared.OUT] = None,
@@ -104,24 +105,16 @@ def run(
         bool, Option("--dry-run", help="Print the work and its estimated time and memory, and stop.")
     ] = False,
     until: shared.Until = None,
-    memory: shared.Memory = None,
-    device: shared.Device = None,
-    device_map: shared.DeviceMap = False,
-    tensor_parallel: shared.TensorParallel = 1,
-    pipeline_parallel: shared.PipelineParallel = 1,
-    expert_parallel: shared.ExpertParallel = False,
-    vllm: shared.Vllm = "{}",
-    no_cache: shared.NoCache = False,
     as_json: shared.Json = False,
+    **how: Any,
 ) -> None:
     """Atlas, registration, ablations, verdict and report."""
-    how = shared.engine_options(memory, device, device_map, tensor_parallel, pipeline_parallel, expert_parallel, vllm)
     if dry_run:
         _plan(study, as_json, **how)
     elif out is None:
         raise LesionError("Name a folder for the results, such as --out runs/first.")
     else:
-        _audit(study, out, until, as_json, cache=not no_cache, **how)
+        _audit(study, out, until, as_json, **how)
 
 
 def _plan(path: Path, as_json: bool, **how: Any) -> None:

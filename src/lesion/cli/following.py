@@ -15,6 +15,7 @@ Items = Annotated[int | None, Option(help="Use only this many items an axis.")]
 Draws = Annotated[int | None, Option(help="Random sets for each step. Default: as registered.")]
 
 
+@shared.with_engine_options
 def dose(
     folder: shared.Run,
     sizes: Annotated[
@@ -26,24 +27,15 @@ def dose(
     draws: Draws = None,
     model: shared.MovedModel = None,
     remote_code: shared.RemoteCode = False,
-    memory: shared.Memory = None,
-    device: shared.Device = None,
-    device_map: shared.DeviceMap = False,
-    tensor_parallel: shared.TensorParallel = 1,
-    pipeline_parallel: shared.PipelineParallel = 1,
-    expert_parallel: shared.ExpertParallel = False,
-    vllm: shared.Vllm = "{}",
-    no_cache: shared.NoCache = False,
     as_json: shared.Json = False,
+    **how: Any,
 ) -> None:
     """Effect against the number of experts ablated."""
-    how = shared.engine_options(memory, device, device_map, tensor_parallel, pipeline_parallel, expert_parallel, vllm)
     where = _where(pass_name, items, draws, model, remote_code)
-    _show(
-        lesion.load(folder).dose(family, shared.numbers(sizes, "--sizes"), cache=not no_cache, **where, **how), as_json
-    )
+    _show(lesion.load(folder).dose(family, shared.numbers(sizes, "--sizes"), **where, **how), as_json)
 
 
+@shared.with_engine_options
 def scan(
     folder: shared.Run,
     window: Annotated[int, Option(help="Layers ablated at a time.")] = 1,
@@ -53,22 +45,15 @@ def scan(
     draws: Draws = None,
     model: shared.MovedModel = None,
     remote_code: shared.RemoteCode = False,
-    memory: shared.Memory = None,
-    device: shared.Device = None,
-    device_map: shared.DeviceMap = False,
-    tensor_parallel: shared.TensorParallel = 1,
-    pipeline_parallel: shared.PipelineParallel = 1,
-    expert_parallel: shared.ExpertParallel = False,
-    vllm: shared.Vllm = "{}",
-    no_cache: shared.NoCache = False,
     as_json: shared.Json = False,
+    **how: Any,
 ) -> None:
     """Where a family acts, a window of layers at a time."""
-    how = shared.engine_options(memory, device, device_map, tensor_parallel, pipeline_parallel, expert_parallel, vllm)
     where = _where(pass_name, items, draws, model, remote_code)
-    _show(lesion.load(folder).scan(family, window, cache=not no_cache, **where, **how), as_json)
+    _show(lesion.load(folder).scan(family, window, **where, **how), as_json)
 
 
+@shared.with_engine_options
 def inject(
     folder: shared.Run,
     strength: Annotated[float | None, Option(help="Favour the whole family by this many standard deviations.")] = None,
@@ -80,25 +65,18 @@ def inject(
     draws: Draws = None,
     model: shared.MovedModel = None,
     remote_code: shared.RemoteCode = False,
-    memory: shared.Memory = None,
-    device: shared.Device = None,
-    device_map: shared.DeviceMap = False,
-    tensor_parallel: shared.TensorParallel = 1,
-    pipeline_parallel: shared.PipelineParallel = 1,
-    expert_parallel: shared.ExpertParallel = False,
-    vllm: shared.Vllm = "{}",
-    no_cache: shared.NoCache = False,
     as_json: shared.Json = False,
+    **how: Any,
 ) -> None:
     """Force a family on, or favour it."""
-    how = shared.engine_options(memory, device, device_map, tensor_parallel, pipeline_parallel, expert_parallel, vllm)
     where = _where(pass_name, items, draws, model, remote_code)
     _show(
-        lesion.load(folder).inject(family, strength, count, prompts=prompt or [], cache=not no_cache, **where, **how),
+        lesion.load(folder).inject(family, strength, count, prompts=prompt or [], **where, **how),
         as_json,
     )
 
 
+@shared.with_engine_options
 def confirm(
     folder: shared.Run,
     family: Annotated[str, Option(help="The axis or group.")],
@@ -109,22 +87,12 @@ def confirm(
     study: Annotated[Path | None, Option(help="The study file, if it or its corpora have moved.")] = None,
     until: shared.Until = None,
     remote_code: shared.RemoteCode = False,
-    memory: shared.Memory = None,
-    device: shared.Device = None,
-    device_map: shared.DeviceMap = False,
-    tensor_parallel: shared.TensorParallel = 1,
-    pipeline_parallel: shared.PipelineParallel = 1,
-    expert_parallel: shared.ExpertParallel = False,
-    vllm: shared.Vllm = "{}",
-    no_cache: shared.NoCache = False,
     as_json: shared.Json = False,
+    **how: Any,
 ) -> None:
     """Register an exploratory lead, and test it on items that were never scored."""
-    how = shared.engine_options(memory, device, device_map, tensor_parallel, pipeline_parallel, expert_parallel, vllm)
     chosen = shared.numbers(layers, "--layers")
-    lesion.load(folder).confirm(
-        family, out, chosen, size, given, study, remote_code, until=until, cache=not no_cache, **how
-    )
+    lesion.load(folder).confirm(family, out, chosen, size, given, study, remote_code, until=until, **how)
     show_run(out, until, as_json)
 
 

@@ -3,6 +3,8 @@
 import json
 import os
 from collections.abc import Callable
+from functools import wraps
+from inspect import Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -40,19 +42,45 @@ def numbers(text: str | None, option: str) -> list[int] | None:
         raise LesionError(f"For {option}, {error}") from error
 
 
-def vllm_options(tensor: int, pipeline: int, expert: bool, more: str) -> dict[str, Any]:
-    try:
-        arguments = dict(json.loads(more))
-    except (ValueError, TypeError) as error:
-        raise LesionError("--vllm takes a JSON object, such as '{\"max_num_seqs\": 64}'.") from error
-    return {"tensor_parallel": tensor, "pipeline_parallel": pipeline, "expert_parallel": expert, "vllm": arguments}
-
-
-def engine_options(
-    memory: str | None, device: str | None, device_map: bool, tensor: int, pipeline: int, expert: bool, more: str
+def _engine_options(
+    memory: Memory = None,
+    device: Device = None,
+    device_map: DeviceMap = False,
+    tensor_parallel: TensorParallel = 1,
+    pipeline_parallel: PipelineParallel = 1,
+    expert_parallel: ExpertParallel = False,
+    vllm: Vllm = "{}",
+    no_cache: NoCache = False,
 ) -> dict[str, Any]:
     """As keyword arguments of the Python API."""
-    return {"memory": memory, "device": device, "device_map": device_map} | vllm_options(tensor, pipeline, expert, more)
+    try:
+        arguments = dict(json.loads(vllm))
+    except (ValueError, TypeError) as error:
+        raise LesionError("--vllm takes a JSON object, such as '{\"max_num_seqs\": 64}'.") from error
+    return {
+        "memory": memory,
+        "device": device,
+        "device_map": device_map,
+        "tensor_parallel": tensor_parallel,
+        "pipeline_parallel": pipeline_parallel,
+        "expert_parallel": expert_parallel,
+        "vllm": arguments,
+        "cache": not no_cache,
+    }
+
+
+def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer reads a command's options off its signature. This adds the engine's, which arrive in `**how`."""
+    own = [each for each in signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
+    added = signature(_engine_options).parameters
+
+    @wraps(command)
+    def called(**given: Any) -> None:
+        how = _engine_options(**{name: given.pop(name) for name in added})
+        command(**given, **how)
+
+    vars(called)["__signature__"] = Signature([*own, *added.values()])
+    return called
 
 
 def answer(result: Any, as_json: bool, show: Callable[[Any], None]) -> None:

@@ -1,7 +1,7 @@
 """`lesion keep` and `lesion prune`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -18,6 +18,7 @@ Draws = Annotated[int, Option(help="Random choices to compare with.")]
 Rounds = Annotated[int, Option(help="Rounds of swapping kept experts for dropped ones.")]
 
 
+@shared.with_engine_options
 def keep(
     folder: shared.Run,
     axis: Annotated[str, Option("--for", metavar="AXIS", help="An axis of the atlas, or a group.")],
@@ -28,26 +29,18 @@ def keep(
     rounds: Rounds = 4,
     model: shared.MovedModel = None,
     remote_code: shared.RemoteCode = False,
-    memory: shared.Memory = None,
-    device: shared.Device = None,
-    device_map: shared.DeviceMap = False,
-    tensor_parallel: shared.TensorParallel = 1,
-    pipeline_parallel: shared.PipelineParallel = 1,
-    expert_parallel: shared.ExpertParallel = False,
-    vllm: shared.Vllm = "{}",
-    no_cache: shared.NoCache = False,
     as_json: shared.Json = False,
+    **how: Any,
 ) -> None:
     """Keep only some experts a layer for an axis, and measure what that costs."""
     from lesion.records.keeping import Kept
     from lesion.report.keeping import show_kept
 
-    how = shared.engine_options(memory, device, device_map, tensor_parallel, pipeline_parallel, expert_parallel, vllm)
-    how["cache"] = not no_cache
     found = lesion.load(folder).keep(axis, count, passes or (), items, draws, rounds, model, remote_code, **how)
     shared.answer(Kept.model_validate(found), as_json, show_kept)
 
 
+@shared.with_engine_options
 def prune(
     source: Annotated[str, Argument(metavar="MODEL|DIR", help="A Hub id, a model's folder, or a run folder.")],
     out: Annotated[Path, Option(help="A new folder for the checkpoint.")],
@@ -69,15 +62,8 @@ def prune(
     revision: Annotated[str, Option(help="Of a Hub model.")] = "main",
     model: shared.MovedModel = None,
     remote_code: shared.RemoteCode = False,
-    memory: shared.Memory = None,
-    device: shared.Device = None,
-    device_map: shared.DeviceMap = False,
-    tensor_parallel: shared.TensorParallel = 1,
-    pipeline_parallel: shared.PipelineParallel = 1,
-    expert_parallel: shared.ExpertParallel = False,
-    vllm: shared.Vllm = "{}",
-    no_cache: shared.NoCache = False,
     as_json: shared.Json = False,
+    **how: Any,
 ) -> None:
     """Write a smaller checkpoint that stock transformers loads."""
     if (drop is None) == (axis is None) or (axis is None) != (count is None):
@@ -86,8 +72,6 @@ def prune(
         raise LesionError("--fit goes with --drop: --keep leaves equal counts already.")
     if drop is not None and (passes or items):
         raise LesionError("--pass and --items go with --for, which measures the held-out cost.")
-    how = shared.engine_options(memory, device, device_map, tensor_parallel, pipeline_parallel, expert_parallel, vllm)
-    how["cache"] = not no_cache
 
     from lesion.engines.protocol import Options
     from lesion.followups.running import ModelPlace
@@ -98,7 +82,7 @@ def prune(
     from lesion.tools.pruning.source import Source
 
     settings = pruning.Settings(
-        fit, data, proof, Options.of(memory, device=device, device_map=device_map), ShownProgress()
+        fit, data, proof, Options.of(how["memory"], device=how["device"], device_map=how["device_map"]), ShownProgress()
     )
     place = ModelPlace(None if model is None else str(model), remote_code)
     opened = Source.open(source, revision, place, must_be_run=drop is None)

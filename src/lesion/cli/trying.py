@@ -1,6 +1,6 @@
 """`lesion try`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -9,6 +9,7 @@ from lesion.cli import options as shared
 EXPERTS = "a family's file, pairs such as 5.4,23.21, or 3,7 for every layer"
 
 
+@shared.with_engine_options
 def try_(
     model: Annotated[str, Argument(help="A Hub id or a folder.")],
     mask: Annotated[str | None, Option(metavar="FAMILY", help=f"Never select these: {EXPERTS}.")] = None,
@@ -37,14 +38,8 @@ def try_(
     dtype: Literal["bfloat16", "float16", "float32"] | None = None,
     engine: Literal["transformers", "vllm"] = "transformers",
     remote_code: shared.RemoteCode = False,
-    memory: shared.Memory = None,
-    device: shared.Device = None,
-    device_map: shared.DeviceMap = False,
-    tensor_parallel: shared.TensorParallel = 1,
-    pipeline_parallel: shared.PipelineParallel = 1,
-    expert_parallel: shared.ExpertParallel = False,
-    vllm: shared.Vllm = "{}",
     as_json: shared.Json = False,
+    **how: Any,
 ) -> None:
     """A mask or an injection beside the baseline, with no study."""
     from lesion.engines.protocol import Options
@@ -66,8 +61,7 @@ def try_(
         temperature=temperature,
         seed=seed,
     )
-    parallel = shared.vllm_options(tensor_parallel, pipeline_parallel, expert_parallel, vllm)
-    options = Options.of(memory, device=device, device_map=device_map, **parallel)
+    options = Options.of(**how)
 
     # Only now, so that a mistake in the options is told without the wait for torch.
     from lesion.engines.checkpoint import Checkpoint

@@ -33,7 +33,7 @@ from lesion.routing.wrappers import structure
 
 WORTH_COMPILING = 1e14
 """Operations. A shorter job ends on the library's path in less time than the kernels take to load."""
-GPU_BATCH_COST, CPU_EXPERT_COST = 1024, 4
+GPU_BATCH_COST, CPU_EXPERT_COST = 1024, 16
 """About what one more batch costs, in tokens: a GPU's launches, and a processor's read of each expert's weights."""
 
 _plans: WeakKeyDictionary[Any, dict[Any, Plan]] = WeakKeyDictionary()

@@ -25,6 +25,8 @@ from lesion.routing.sites import Routers
 SAMPLE_TEXTS, SAMPLE_TOKENS = 3, 24
 TOLERANCE = {torch.float32: 3e-4, torch.float16: 0.05, torch.bfloat16: 0.2}
 """On the median token, since rounding can flip a near-tied routing choice and move a few tokens a lot."""
+MOST_AMPLIFIED, LAYER_TOLERANCE = 4, 0.05
+"""Some deep models amplify rounding past the tolerance. Up to so many times, each layer is judged alone instead."""
 ATTENTION_TILE = 128
 
 
@@ -97,12 +99,35 @@ def _settle(stock: Runner, running: Sequence[int], plan: Plan, spans: list[Span]
                 raise
             notes.append(f"A faster path was dropped: {first_line(error)}")
             continue
-        if np.median(gaps) <= TOLERANCE.get(stock.dtype, 1e-3):
+        excess = np.median(gaps) / TOLERANCE.get(stock.dtype, 1e-3)
+        may_be_rounding = excess <= MOST_AMPLIFIED and stock.dtype.itemsize == 2 and candidate.layerwise
+        if excess <= 1 or (may_be_rounding and _each_layer_agrees(stock, trial(candidate), spans)):
             candidate = replace(candidate, replayed=candidate.replayed and _replays_exactly(trial(candidate), spans))
             variance = plan.token_noise**2 + np.mean(gaps**2) * len(stock.running) / len(running)
             return Plan(candidate, plan.transform, float(np.sqrt(variance)), tuple(notes))
         notes.append(f"A faster path was dropped: it missed the plain forward pass by {np.median(gaps):.2g} nats.")
     raise RunError("Batched scores do not match this model's plain forward pass, so none could be trusted.")
+
+
+def _each_layer_agrees(stock: Runner, runner: Runner, spans: list[Span]) -> bool:
+    """Given the same input, within a small part of what the layer adds, beside the rounding of its output."""
+    plain, ours = (Batch(spans, packed, stock.device) for packed in (False, runner.mode.packed))
+    with stock.engaged():
+        first, calls = stock.stack.enter(plain)
+        states = [first]
+        for layer in runner.running:
+            states.append(stock.stack.step(layer, states[-1].clone(), calls))
+    tokens = [each.flatten(0, 1)[plain.real] for each in states]
+    with runner.engaged():
+        hidden, calls = runner.stack.enter(ours)
+        for layer, before, after in zip(runner.running, tokens, tokens[1:], strict=False):
+            given = hidden.flatten(0, 1).clone()
+            given[ours.real] = before
+            found = runner.stack.step(layer, given.view_as(hidden), calls).flatten(0, 1)[ours.real]
+            error, added, size = torch.stack([found - after, after - before, after]).flatten(2).float().norm(dim=2)
+            if not (error / (LAYER_TOLERANCE * added + torch.finfo(stock.dtype).eps * size)).median() <= 1:
+                return False
+    return True
 
 
 @contextmanager
