@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import psutil
 import pytest
-from test_grading import TASK, needs_sandbox
+from test_grading import RIGHT, TASK, WRONG, needs_sandbox
 
 import lesion
 from lesion.metrics import graders, sandbox
