@@ -15,5 +15,3 @@ class Attribution:
     """Take one backward pass, not five, and ignore what a mask does to tokens that never selected the expert."""
     largest_slope: float = 6.0
     """In a quick estimate, the most that one token counts for. A few tokens have slopes in the hundreds."""
-    divergence: bool = False
-    """Estimate the rise in KL divergence from the intact model's predictions, in place of the rise in NLL."""

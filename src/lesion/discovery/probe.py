@@ -1,7 +1,7 @@
 """All that discovery may ask of a model. Texts are named by their row in the atlas."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from math import ceil
 from typing import Protocol
 
@@ -42,8 +42,7 @@ class EngineProbe:
     """Of every atlas text."""
     operator: Operator = "mask"
     gradients: bool = True
-    estimate: Attribution = field(default_factory=lambda: Attribution(quick=True))
-    """How slopes are taken."""
+    largest_slope: float = Attribution.largest_slope
 
     def nll(self, sets: Sequence[ExpertSet], texts: Sequence[int]) -> Floats:
         setup, tokens = self.engine.setup, sum(len(self.tokens[text]) for text in texts)
@@ -62,7 +61,7 @@ class EngineProbe:
         return found.reshape(-1, len(texts))[: len(sets)]
 
     def slopes(self, under: ExpertSet, texts: Sequence[int]) -> Floats:
-        asked = replace(self.estimate, operator=self.operator, under=under)
+        asked = Attribution(self.operator, under, quick=True, largest_slope=self.largest_slope)
         return self.engine.attribute([self.tokens[text] for text in texts], asked, _ignore).astype(np.float32)
 
 

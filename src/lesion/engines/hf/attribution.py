@@ -23,10 +23,9 @@ from lesion.core.attribution import Attribution
 from lesion.core.batching import batches
 from lesion.core.conditions import Condition
 from lesion.core.errors import LesionError
-from lesion.core.patching import patched
 from lesion.core.requests import Floats, Span
 from lesion.engines.hf.batch import Batch
-from lesion.engines.hf.gradients import LayerGradients, Losses, Seen, in_one_graph, layer_by_layer
+from lesion.engines.hf.gradients import LayerGradients, Seen, in_one_graph, layer_by_layer
 from lesion.engines.hf.memory import footprint
 from lesion.engines.hf.plan import ExecutionMode
 from lesion.engines.hf.runner import Runner
@@ -72,7 +71,7 @@ def attribute(
     runner: Runner, texts: Sequence[Sequence[int]], asked: Attribution, room: int, advance: Advance
 ) -> Floats:
     layout = runner.routers.layout
-    budget = batch_budget(runner, room)
+    budget, samples = batch_budget(runner, room), 0 if asked.quick else FISHER_SAMPLES
     effects = np.zeros((len(texts), len(layout.layers), layout.experts))
     with ExitStack() as stack:
         for weight in runner.model.parameters():
@@ -86,18 +85,11 @@ def attribute(
         for group in batches([len(text) for text in texts], budget, padded=True):
             batch = Batch([Span(tuple(texts[index])) for index in group], False, runner.device)
             too_large = runner.mode.layerwise and batch.tokens > _fits_in_one_graph(runner, room)
-            layers = (layer_by_layer if too_large else in_one_graph)(runner, batch, _losses(runner, batch, asked))
+            layers = (layer_by_layer if too_large else in_one_graph)(runner, batch, samples)
             effects[group] = _batch_effects(runner, batch, layers, asked)[batch.row_of]
             advance(len(batch.real))
         runner.steering.prove()
     return effects
-
-
-def _losses(runner: Runner, batch: Batch, asked: Attribution) -> Losses:
-    if not asked.divergence:
-        return Losses(0 if asked.quick else FISHER_SAMPLES)
-    with torch.no_grad(), patched(runner.steering, "edits", {}):
-        return Losses(1 if asked.quick else FISHER_SAMPLES, runner.stack.whole(batch))
 
 
 def _batch_effects(runner: Runner, batch: Batch, layers: Iterator[LayerGradients], asked: Attribution) -> Floats:
@@ -116,10 +108,10 @@ def _second_order(slopes: Tensor, asked: Attribution) -> Tensor:
     """[P, T, E] to [T, E]."""
     if not asked.quick:
         return slopes[0] + slopes[1:].square().mean(0) / 2
-    # With one pass, the text's own tokens stand in for tokens drawn from the model. Under a mask that does harm, they
-    # surprise it far more, and their squares would drown the slope.
-    slopes = slopes.clamp(-asked.largest_slope, asked.largest_slope)
-    return slopes[0] + slopes[-1].square().clamp(max=LARGEST_SQUARE) / 2
+    # The text's own tokens stand in for tokens drawn from the model. Under a mask that does harm, they surprise it far
+    # more, and their squares would drown the slope.
+    slope = slopes[0].clamp(-asked.largest_slope, asked.largest_slope)
+    return slope + slope.square().clamp(max=LARGEST_SQUARE) / 2
 
 
 def _slopes(routers: Routers, found: LayerGradients, asked: Attribution) -> Tensor:

@@ -44,24 +44,15 @@ class LayerGradients:
     """[P, T, K]"""
 
 
-@dataclass(frozen=True)
-class Losses:
-    """One for each pass. The first is for the text's own tokens."""
-
-    samples: int
-    """Further passes, for tokens drawn from the model."""
-    intact: Tensor | None = None
-    """The intact model's final states. Its predictions then take the place of the text's own tokens."""
-
-
-def in_one_graph(runner: Runner, batch: Batch, losses: Losses) -> Iterator[LayerGradients]:
+def in_one_graph(runner: Runner, batch: Batch, samples: int) -> Iterator[LayerGradients]:
+    """The first pass is for the text's own tokens, and `samples` more for tokens drawn from the model."""
     with _watching(runner.routers.sites) as seen:
         final = runner.stack.whole(batch)
-    upstream = _from_loss(runner, batch, final, losses)
+    upstream = _from_loss(runner, batch, final, samples)
     yield from _at(seen, _backward(final, upstream, [tensor for each in seen for tensor in each.watched]))
 
 
-def layer_by_layer(runner: Runner, batch: Batch, losses: Losses) -> Iterator[LayerGradients]:
+def layer_by_layer(runner: Runner, batch: Batch, samples: int) -> Iterator[LayerGradients]:
     """The same, holding one layer's graph at a time, for the price of a second forward pass."""
     stack, sites = runner.stack, runner.routers.sites
     with torch.no_grad():
@@ -71,7 +62,7 @@ def layer_by_layer(runner: Runner, batch: Batch, losses: Losses) -> Iterator[Lay
             states.append(stack.step(layer, states[-1].clone(), calls))  # some layers write into their input
     last = states.pop().requires_grad_()
     final = stack.leave(batch, last.clone())
-    (upstream,) = _backward(final, _from_loss(runner, batch, final, losses), [last])
+    (upstream,) = _backward(final, _from_loss(runner, batch, final, samples), [last])
     for layer in reversed(range(sites[0].layer, len(calls))):
         hidden = states.pop().detach().requires_grad_()
         with _watching([site for site in sites if site.layer == layer]) as seen:
@@ -80,20 +71,15 @@ def layer_by_layer(runner: Runner, batch: Batch, losses: Losses) -> Iterator[Lay
         yield from _at(seen, found)
 
 
-def _from_loss(runner: Runner, batch: Batch, final: Tensor, losses: Losses) -> Tensor:
+def _from_loss(runner: Runner, batch: Batch, final: Tensor, samples: int) -> Tensor:
     """[P, *final.shape], from a few rows of logits at a time."""
-    head, transform, samples = runner.model.get_output_embeddings(), runner.transform, losses.samples
-
-    def predict(rows: Tensor) -> Tensor:
-        return transform(head(rows)[:, : transform.width])
-
+    head, transform = runner.model.get_output_embeddings(), runner.transform
     stream = torch.Generator(final.device).manual_seed(0)
     states = final.detach().flatten(0, 1)
     found = states.new_zeros(1 + samples, *states.shape)
     for positions, targets in zip(batch.positions.split(LOGIT_ROWS), batch.targets.split(LOGIT_ROWS), strict=True):
         rows = states[positions].requires_grad_()
-        logits = predict(rows)
-        labels = [targets if losses.intact is None else predict(losses.intact.flatten(0, 1)[positions]).softmax(-1)]
+        logits, labels = transform(head(rows)[:, : transform.width]), [targets]
         if samples:
             labels += torch.multinomial(logits.detach().softmax(-1), samples, True, generator=stream).T
         for into, each in zip(found, labels, strict=True):

@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lesion.core.attribution import Attribution
 from lesion.core.experts import Layout
 from lesion.core.removal import Flags, as_experts, lowest
 from lesion.core.requests import Floats
@@ -28,11 +27,8 @@ FIRST_STEP = 1 / 12
 """The part of the kept or the dropped experts, whichever are fewer, that a round may swap at first."""
 SHORTER = 3
 """A step this many times shorter is tried too."""
-ESTIMATE = Attribution(quick=True, largest_slope=0.3, divergence=True)
-"""Swaps aim at the whole model's predictions. Aimed at the text's own tokens, they learn the atlas's format.
-
-A few tokens have slopes a thousand times the others', and would decide every estimate.
-"""
+LARGEST_SLOPE = 0.3
+"""For one token. A few have slopes a thousand times the others', and would decide every estimate."""
 BROKEN_NATS, BREAKAGE_WEIGHT = 2.0, 0.25
 """An opening that costs this much more than the median one has broken the model, which outweighs any round's gain."""
 EARLY = 1 / 3

@@ -14,7 +14,7 @@ from lesion.execution.executor import Executor
 from lesion.execution.gathered import Gathered
 from lesion.execution.run import Run
 from lesion.followups.evaluation import comparison_of
-from lesion.followups.keep.chooser import ESTIMATE, Chooser, Texts
+from lesion.followups.keep.chooser import LARGEST_SLOPE, Chooser, Texts
 from lesion.followups.keep.design import OWN, RANDOM, Request, experiments, rankings
 from lesion.followups.keep.openings import opening_texts
 from lesion.followups.running import ModelPlace, conduct, place_of, reopen_model
@@ -26,7 +26,7 @@ from lesion.store.folder import RunFolder
 from lesion.store.scores import Scores
 
 RIVALS = ("frequency", "reap")
-PASSES_A_ROUND = 6
+PASSES_A_ROUND = 4
 
 
 def keep(executor: Executor, request: Request, place: ModelPlace) -> None:
@@ -85,7 +85,7 @@ def _choose(executor: Executor, run: Run, request: Request, gradients: bool) -> 
     lengths = {row: len(tokens[row]) for row, case in enumerate(run.atlas_cases) if case.axis in own}
     openings = opening_texts(executor.model.checkpoint.tokenizer, [tokens[row] for row in lengths])
     texts = Texts.of(lengths, range(len(tokens), len(tokens) + len(openings)))
-    probe = EngineProbe(executor.engine, [*tokens, *openings], "mask", gradients, ESTIMATE)
+    probe = EngineProbe(executor.engine, [*tokens, *openings], "mask", gradients, LARGEST_SLOPE)
     chooser = Chooser(probe, layout, texts, as_flags(layout, registration.critical))
     starts = {
         name: chooser.ranked(worth, request.keep) for name, worth in rankings(run.folder.load_atlas(), own).items()
