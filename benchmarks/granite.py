@@ -46,11 +46,11 @@ def space_for(probe, by_axis):
     return Space(atlas, [len(text) for text in probe.tokens], {"all": list(by_axis)}, CRITICAL)
 
 
-def searched(probe, space, axes, tokens, allowance):
+def search_for(probe, space, axes, tokens, allowance):
     """One search, as a run makes it, without the second seed."""
     search = Search(Meter(probe, space, lambda _: None), space.target("+".join(axes), axes), tokens, allowance)
     search.run(reserve=0)
-    return space.as_set(search.members)
+    return search
 
 
 def effects(model, by_axis, sets):

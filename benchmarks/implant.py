@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from granite import effects, load, probe_for, read, searched, space_for, tokenized
+from granite import effects, load, probe_for, read, search_for, space_for, tokenized
 from implanting import cipher, implanted, train
 from safetensors.torch import load_file, save_file
 
@@ -52,7 +52,8 @@ def main(corpora, folder, seeds):
         )
         with implant(model, corpora, folder, seed) as members:
             probe = probe_for(model, atlas)
-            family = searched(probe, space_for(probe, atlas), ["cipher"], TOKENS, ALLOWANCE)
+            search = search_for(probe, space_for(probe, atlas), ["cipher"], TOKENS, ALLOWANCE)
+            family = search.space.as_set(search.members)
             measured = effects(model, unseen, [from_pairs(members), family])
         results.append((len(pairs(family) & set(members)), len(pairs(family))))
         print(f"implant {seed}, {members}: found {results[-1][0]} among {results[-1][1]}")

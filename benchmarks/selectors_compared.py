@@ -2,8 +2,9 @@
 
 python benchmarks/selectors_compared.py CORPORA
 
-A selector's family has 1 or 4 experts a layer. Its off-target effect is read off that curve where its on-target
-effect equals the searched family's; if it never gets that far, where its on-target effect is largest.
+A selector's family has 1, 2 or 4 experts a layer, and the size with the lowest ratio of off-target to on-target effect
+that beats the null stands for it. Against that stands the fewest of the search's ranked members, in eighths of the
+family, that have at least that on-target effect.
 """
 
 import sys
@@ -11,16 +12,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from granite import CRITICAL, effects, load, probe_for, read, searched, space_for, tokenized
+from granite import CRITICAL, effects, load, probe_for, read, search_for, space_for, tokenized
 
 from lesion.core.attribution import Attribution
-from lesion.core.experts import pairs
+from lesion.core.experts import from_pairs
+from lesion.discovery.description import describe
 from lesion.families.nulls import Template, size_matched
 from lesion.families.selector import Selector
 
 AXES, TARGETS = ["en", "es", "ar", "zh"], [["ar", "zh"], ["ar"], ["zh"], ["es"]]
-METHODS, SIZES, DRAWS = ["lift", "contrast", "causal", "reap", "risk_difference"], [1, 4], 5
-LENGTH, TOKENS, ALLOWANCE = 32, 128, 28_000
+METHODS, SIZES, DRAWS = ["lift", "contrast", "causal", "reap", "risk_difference"], [1, 2, 4], 5
+LENGTH, TOKENS, ALLOWANCE = 32, 256, 70_000
 
 
 def on_and_off(rows, axes):
@@ -29,20 +31,11 @@ def on_and_off(rows, axes):
     return rows[..., own].min(-1), rows[..., ~own].max(-1)
 
 
-def matched(on, off, wanted):
-    """The first point of the curve from the origin at which the on-target effect is `wanted`, or else its highest."""
-    on, off = np.append(0, on), np.append(0, off)
-    if on.max() < wanted:
-        return on.max(), off[on.argmax()]
-    after = max(1, np.argmax(on >= wanted))
-    return wanted, np.interp(wanted, on[after - 1 : after + 1], off[after - 1 : after + 1])
-
-
 def main(corpora):
     model = load()
     atlas_texts, unseen = (
         {axis: tokenized(read(corpora / corpus / f"{axis}.jsonl"), count, LENGTH) for axis in AXES}
-        for corpus, count in (("ntrex", 16), ("native", 6))
+        for corpus, count in (("ntrex", 32), ("native", 10))
     )
     probe = probe_for(model, atlas_texts)
     space = space_for(probe, atlas_texts)
@@ -59,18 +52,26 @@ def main(corpora):
     drawn = drawn.reshape(len(SIZES), DRAWS, -1)
     bands = drawn.mean(1) + 2 * drawn.std(1, ddof=1)  # [size, axis]
     for axes in TARGETS:
-        found = searched(probe, space, axes, TOKENS, ALLOWANCE)
-        rows = effects(model, unseen, [found, *(family(method, size, axes) for method in METHODS for size in SIZES)])
-        wanted, harm = on_and_off(rows[0], axes)
-        print(f"{'+'.join(axes)}: search, {len(pairs(found))} experts: {wanted:.2f} / {harm:.2f}")
-        for method, curve in zip(METHODS, rows[1:].reshape(len(METHODS), len(SIZES), -1), strict=True):
+        members = describe(search_for(probe, space, axes, TOKENS, ALLOWANCE)).members
+        counts = np.unique(np.ceil(np.arange(1, 9) * len(members) / 8).astype(int))
+        leading = [from_pairs((each.layer, each.expert) for each in members[:count]) for count in counts]
+        ours, harm = on_and_off(effects(model, unseen, leading), axes)
+        print(
+            "+".join(axes), "search:", *(f"{n}: {a:.2f} / {b:.2f};" for n, a, b in zip(counts, ours, harm, strict=True))
+        )
+        rows = effects(model, unseen, [family(method, size, axes) for method in METHODS for size in SIZES])
+        for method, curve in zip(METHODS, rows.reshape(len(METHODS), len(SIZES), -1), strict=True):
             on, off = on_and_off(curve, axes)
             beats_null = on_and_off(curve - bands, axes)[0] > 0
-            points = [
-                f"{a:.2f} / {b:.2f}{'*' if beats else ''}" for a, b, beats in zip(on, off, beats_null, strict=True)
-            ]
-            print(f"  {method}: {', '.join(points)}; matched", "{:.2f} / {:.2f}".format(*matched(on, off, wanted)))
-    print("* over the mean + 2 standard deviations of random sets")
+            line = f"  {method}: " + ", ".join(f"{a:.2f} / {b:.2f}" for a, b in zip(on, off, strict=True))
+            if not beats_null.any():
+                print(f"{line}; never over the mean + 2 standard deviations of random sets", flush=True)
+                continue
+            best = np.where(beats_null, off / on, np.inf).argmin()
+            at = np.argmax(ours >= on[best]) if ours.max() >= on[best] else -1
+            print(
+                f"{line}; best {on[best]:.2f} / {off[best]:.2f}, the search {ours[at]:.2f} / {harm[at]:.2f}", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lesion.analysis.band import band_interval, paper_band, rank_p, tail_band
+from lesion.analysis.band import band_interval, narrowing, paper_band, rank_p, tail_band
 from lesion.analysis.intervals import Bootstrap
 from lesion.tools.calibration.rules import coverage
 
@@ -63,6 +63,20 @@ def test_the_band_holds_for_skewed_draws(draws, sigma, level):
     passing = scipy.stats.lognorm(sigma).sf(tail_band(effects, level)).mean()
     assert level / 2 < passing < 1.2 * level
     assert draws > 10 or scipy.stats.lognorm(sigma).sf(paper_band(effects)).mean() > 0.06
+
+
+@pytest.mark.parametrize("item_noise", [0.0, 0.2, 0.4, 2.0])
+def test_a_band_from_folds_holds_for_sets_on_all_items_and_wastes_less(item_noise):
+    random, in_fold = np.random.default_rng(0), np.arange(160)[:, None] % 40 == np.arange(120) % 40
+    plain, narrowed = [], []
+    for _ in range(200):
+        differences = random.lognormal(0, 0.4, (400, 1)) + random.normal(0, item_noise, (400, 120))
+        draws, new = np.where(in_fold, differences[:160], np.nan), differences[160:].mean(1)
+        assert narrowing(differences) == 1
+        plain.append((new > tail_band(np.nanmean(draws, 1))).mean())
+        narrowed.append((new > tail_band(np.nanmean(draws, 1), narrowed=narrowing(draws))).mean())
+    assert np.mean(plain) <= np.mean(narrowed) < 0.03
+    assert item_noise != 0.4 or np.mean(narrowed) > 0.022 > np.mean(plain)
 
 
 def test_whatever_the_tail_the_band_errs_at_most_twice_as_often():

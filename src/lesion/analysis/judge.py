@@ -6,7 +6,7 @@ from math import sqrt
 
 import numpy as np
 
-from lesion.analysis.band import band_interval, rank_p
+from lesion.analysis.band import band_interval, narrowing, rank_p
 from lesion.analysis.effects import AxisScores, parallel_items
 from lesion.analysis.intervals import ALPHA
 from lesion.analysis.rules import CLAIMS, OPEN, Bools, Evidence
@@ -39,6 +39,7 @@ class View:
             self.rules.selectivity,
             self.rules.band,
             self.alpha,
+            np.array([narrowing(scores.differences(draws)) for scores in self.axes.values()]),
         )
 
     def effects(self, condition: str, draws: Sequence[str]) -> dict[str, Effect]:
@@ -108,7 +109,9 @@ class Judge:
             on_target_ci=effects[weakest].ci,
             on_excess=found.excess[found.own].min(),
             null_band=found.band[at],
-            null_band_ci=band_interval(found.random[at], self.rules.band),
+            null_band_ci=band_interval(
+                found.random[at], self.rules.band, narrowing(self.axes[weakest].differences(draws))
+            ),
             null_quantile=np.quantile(found.random[at], 1 - ALPHA / 2),
             null_p=max(map(rank_p, found.random[found.own], found.mean[found.own])),
             null_effects=found.random[at].tolist(),

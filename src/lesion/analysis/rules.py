@@ -49,20 +49,26 @@ class Evidence:
     band_kind: str = "tail"
     alpha: float = ALPHA
     """Of the bounds."""
+    narrowed: Floats | float = 1.0
+    """[A]: the draws' `narrowing`."""
 
     def among(self, kept: Bools) -> "Evidence":
         effects = {name: getattr(self, name)[..., kept] for name in ("mean", "low", "high", "own", "room")}
-        return replace(self, random=self.random[kept], **effects)
+        narrowed = np.broadcast_to(self.narrowed, kept.shape)[kept]
+        return replace(self, random=self.random[kept], narrowed=narrowed, **effects)
 
     @cached_property
     def tail(self) -> Floats:
-        return tail_band(self.random, self.alpha / 2)
+        return tail_band(self.random, self.alpha / 2, narrowed=self.narrowed)
+
+    @cached_property
+    def _registered(self) -> Floats:
+        return BANDS[self.band_kind](self.random, narrowed=self.narrowed)
 
     @cached_property
     def band(self) -> Floats:
         """[A]: the registered one, or where tests are corrected for their number, the higher one that this takes."""
-        registered = BANDS[self.band_kind](self.random)
-        return registered if self.alpha == ALPHA else np.maximum(registered, self.tail)
+        return self._registered if self.alpha == ALPHA else np.maximum(self._registered, self.tail)
 
     @property
     def null_mean(self) -> Floats:
@@ -143,7 +149,7 @@ class Evidence:
     @property
     def within_null(self) -> Bools:
         """A band from few draws is wide for want of knowledge, so some draw must really have done as much."""
-        reached = np.minimum(BANDS[self.band_kind](self.random), self.random.max(-1))
+        reached = np.minimum(self._registered, self.random.max(-1))
         return np.any(~over(self.high, reached)[..., self.own], axis=-1)
 
     @property

@@ -92,6 +92,8 @@ def _null(registration: Registration) -> Iterator[str]:
         share = "all" if folds == [1] else listed((f"1/{each}" for each in folds), "or") + " of the"
         band = BANDS[registration.rules.band]
         yield f"The null band is {band} of {draws} size-matched random sets, each scored on {share} items."
+        if folds != [1]:
+            yield "It is narrowed, by a tenth at most, to the spread that they would have on all items."
     for name, null in registration.further_nulls.items():
         if null.draws and null.folds:
             yield f"In {listed(null.folds)}, families were also compared with {NULLS[name].description}."
