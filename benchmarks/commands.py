@@ -27,7 +27,8 @@ def measure(folder, scale):
     model, deep, run = folder / "model", folder / "deep", folder / "run"
     random_model("qwen3", "cpu", **THIN).float().save_pretrained(model)
     study = write_study(folder, scale=scale / 2, lengths="short")
-    study = study.model_copy(update={"atlas": study.atlas.model_copy(update={"items": 20 * scale})})
+    atlas = {"data": "{axis}.jsonl", "items": 20 * scale}
+    study = lesion.Study(**study.model_dump(exclude_unset=True) | {"atlas": atlas}).within(folder)
     lesion.run(study, run, until="register", progress=False)
     random_model("qwen3", "cpu", **THIN | {"num_hidden_layers": 4 * scale}).save_pretrained(deep)
     for file in model.glob("tokenizer*"):

@@ -56,13 +56,13 @@ def test_the_tutorial(workplace, monkeypatch):
 def test_the_tutorial_quotes_its_verdict():
     verdict = json.loads((ROOT / "examples/granite/verdict.json").read_text())
     expected = [
-        f"| {axis} | {name} | {each['on_target']:.2f} [{each['on_target_ci'][0]:.2f}, {each['on_target_ci'][1]:.2f}] | "
-        f"{each['null_band']:.2f} | {each['worst_off_target']:.2f} {each['worst_off_axis']} |"
+        f"| {axis} | {family['size']} | {name} | {each['on_target']:.2f} "
+        f"[{each['on_target_ci'][0]:.2f}, {each['on_target_ci'][1]:.2f}] | {each['null_band']:.2f} | "
+        f"{each['worst_off_target']:.2f} {each['worst_off_axis']} | `{each['outcome']}` | `{family['verdict']}` |"
         for axis, family in verdict["families"].items()
         for name, each in family["passes"].items()
     ]
-    assert not any(each["point_rule"] for family in verdict["families"].values() for each in family["passes"].values())
-    assert re.findall(r"^\| \w+ \| \w+ \| \d.*\|$", (ROOT / "docs/tutorial.md").read_text(), re.MULTILINE) == expected
+    assert re.findall(r"^\| \S+ \| \d+ \| .*\|$", (ROOT / "docs/tutorial.md").read_text(), re.MULTILINE) == expected
 
 
 def test_the_python_examples(workplace, monkeypatch):

@@ -111,8 +111,11 @@ def label_points(plot: Any, points: Mapping[str, tuple[float, float]]) -> None:
         plot.annotate(short(label), point, (4, lift), textcoords="offset points", fontsize=size, arrowprops=leader)
 
 
-def heatmap(plot: Any, values: Floats, rows: Sequence[str], columns: Sequence[str], numbers: bool = True) -> None:
-    top = max(1e-9, float(np.nanmax(values)))
+def heatmap(
+    plot: Any, values: Floats, rows: Sequence[str], columns: Sequence[str], numbers: bool = True, top: float = 1e-9
+) -> None:
+    """`top` is the least value that gets the darkest colour."""
+    top = max(top, float(np.nanmax(values)))
     image = plot.imshow(values, cmap="Blues", vmin=0, vmax=top, aspect="auto", interpolation="none")
     step = 1 + len(columns) // 33
     upright = (

@@ -87,7 +87,11 @@ def damage(results: Results) -> Figure:
         rows = {family: effects for family, effects in rows.items() if any(effects)}
         values = [[each.effect if each else np.nan for each in effects] for effects in rows.values()]
         random = [np.mean([each.null_mean or 0.0 for each in measured.effects.values()]) for measured in axes.values()]
-        heatmap(plot, np.array([*values, random]), [*rows, "random sets"], list(axes))
+        # One scale for each unit, or a pass with no effect would look as dark as one with a module.
+        units = {each.unit for each in axes.values()}
+        alike = [each for of_pass in passes.values() for each in of_pass.values() if each.unit in units]
+        top = max([1e-9, *(found.effect for each in alike for found in each.effects.values())])
+        heatmap(plot, np.array([*values, random]), [*rows, "random sets"], list(axes), top=top)
         plot.set(xlabel="axis measured")
     return figure
 
