@@ -257,6 +257,13 @@ def test_experts_are_named_by_file_pair_or_number(tmp_path):
     (tmp_path / "family.json").write_text('{"experts": {"2": [10]}}')
     assert named_experts(str(tmp_path / "family.json"), layout) == named_experts("2.10", layout) == {2: [10]}
     assert named_experts("3, 1", layout) == {1: [1, 3], 2: [1, 3]}
-    for wrong, cause in {"": "no expert", "1.2,3": "Cannot read", "0.1": "dense", "absent.json": "the path"}.items():
+    assert named_experts("0,5-7", layout) == dict.fromkeys((1, 2), [0, 5, 6, 7])
+    for wrong, cause in {
+        "": "no expert",
+        "1.2,3": "as experts",
+        "7-5": "as experts",
+        "0.1": "dense",
+        "absent.json": "the path",
+    }.items():
         with pytest.raises(lesion.LesionError, match=cause):
             named_experts(wrong, layout)

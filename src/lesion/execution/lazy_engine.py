@@ -91,7 +91,7 @@ class LazyEngine:
         return CachedEngine(engine, MemoryCache(), lambda _: "this engine")
 
     def note_savings(self) -> None:
-        if self._engine and (usage := self._engine.usage).served:
+        if self._engine and 100 * (usage := self._engine.usage).served > usage.computed:
             share = usage.served / (usage.served + usage.computed)
             self.progress.note(f"{share:.0%} of the token passes had been computed before, and were used again")
 
