@@ -225,6 +225,17 @@ def test_the_convolution_matches_each_text_alone(silu):
     assert_near(convolution.packed_convolution(states, weight, bias, first, silu), F.silu(exact) if silu else exact)
 
 
+@pytest.mark.parametrize(("activation", "dilation", "tokens"), [(None, 1, 30), ("silu", 3, 30), ("gelu", 1, 2)])
+def test_the_convolution_for_processors_matches_a_plain_loop(activation, dilation, tokens):
+    states, weight, bias = torch.randn(3, tokens, 10), torch.randn(10, 4), torch.randn(10)
+    exact = bias.expand_as(states).clone()
+    for place in range(tokens):
+        for back in range(min(4, place // dilation + 1)):
+            exact[:, place] += weight[:, 3 - back] * states[:, place - back * dilation]
+    ours = cpu.causal_convolution(states.mT, weight, bias, activation, dilation).mT
+    assert_near(ours, ACT2FN[activation](exact) if activation else exact)
+
+
 @pytest.mark.parametrize(("shape", "k"), [((70, 60), 4), ((9, 3, 5), 5), ((40, 256), 8)])
 def test_top_k_is_a_stable_sort_even_with_ties_and_infinities(shape, k):
     scores = (2 * random(*shape)).round() + 0.5

@@ -1,4 +1,4 @@
-"""Matrix products, experts and attention, tuned for processors."""
+"""Matrix products, convolutions, experts and attention, tuned for processors."""
 
 import ctypes
 import platform
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.activations import ACT2FN
 
 from lesion.engines.kernels.forms import ExpertsForm
 
@@ -57,6 +58,23 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def linear_forward(module: Any, rows: Tensor) -> Tensor:
     return linear(rows, module.weight, module.bias)
+
+
+def causal_convolution(
+    states: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    dilation: int = 1,
+    **_: Any,
+) -> Tensor:
+    """[rows, channels, tokens] in and out. `conv1d` would move the channels first in memory, and is 3 times slower."""
+    channels, width = weight.shape
+    image = states.to(weight.dtype)[:, :, None].contiguous(memory_format=torch.channels_last)
+    padding = (0, (width - 1) * dilation)
+    output = F.conv2d(image, weight[:, None, None], bias, 1, padding, (1, dilation), channels)
+    output = output[:, :, 0, : states.shape[2]]
+    return (output if activation is None else ACT2FN[activation](output)).to(states.dtype)
 
 
 def logsumexp(rows: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -40,6 +41,11 @@ class Fusion:
                 (module, "forward", partial(cpu.linear_forward, module))
                 for module in model.modules()
                 if type(module) is nn.Linear and is_stock(module)
+            ]
+            self.patches += [
+                (source, "causal_conv1d_fn", cpu.causal_convolution)
+                for source in _sources(routers.layers)
+                if hasattr(source, "causal_conv1d_fn") and source.__name__.startswith("transformers.")
             ]
         self.patches += [
             (module, "forward", partial(_norm_forward, normalize, module, form))
@@ -107,8 +113,12 @@ def _copy_patches(layers: nn.Module) -> Iterator[Patch]:
             yield module, "forward", partial(with_wide_copies, module.forward)
 
 
+def _sources(layers: nn.Module) -> set[ModuleType]:
+    return {sys.modules[type(module).__module__] for module in layers.modules()}
+
+
 def _rotary_patches(layers: nn.Module) -> Iterator[Patch]:
-    for source in {sys.modules[type(module).__module__] for module in layers.modules()}:
+    for source in _sources(layers):
         for name in rotary.NAMES:
             if original := getattr(source, name, None):
                 yield source, name, rotary.Rotary(original)
