@@ -1,6 +1,7 @@
 """Progress and time left, on standard error."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,6 +13,24 @@ from lesion.core.progress import Progress
 from lesion.core.text import printable
 
 LOG_SECONDS = 30
+
+
+class Pace:
+    """Goes by the latter half of the time so far: a stage may begin with compiling, or with stored answers."""
+
+    def __init__(self, total: float, done: float) -> None:
+        self.total, self.done = total, done
+        self.marks = deque([(0.0, done)])
+
+    def left_after(self, amount: float, elapsed: float) -> timedelta | None:
+        self.done += amount
+        while len(self.marks) > 1 and self.marks[1][0] <= elapsed / 2:
+            self.marks.popleft()
+        then, before = self.marks[0]
+        self.marks.append((elapsed, self.done))
+        if self.done <= before:
+            return None
+        return timedelta(seconds=round((elapsed - then) * max(0, self.total - self.done) / (self.done - before)))
 
 
 class ShownProgress(Progress):
@@ -28,21 +47,22 @@ class ShownProgress(Progress):
             bars.TextColumn(title),
             bars.BarColumn(),
             bars.TaskProgressColumn(),
-            bars.TimeRemainingColumn(elapsed_when_finished=True),
+            bars.TextColumn("{task.fields[time]}", "progress.remaining"),
         )
-        with bars.Progress(*columns, console=self.console, disable=not live, speed_estimate_period=600) as bar:
-            task = bar.add_task(title, total=total, completed=int(done))
+        with bars.Progress(*columns, console=self.console, disable=not live) as bar:
+            task, pace = bar.add_task(title, total=total, completed=int(done), time=""), Pace(total, done)
             began = logged = time.monotonic()
 
             def advance(amount: float) -> None:
                 nonlocal logged
-                bar.advance(task, amount)
+                if (left := pace.left_after(amount, time.monotonic() - began)) is None:
+                    return
+                bar.update(task, completed=pace.done, time=f"{left} left")
                 if not live and time.monotonic() - logged > LOG_SECONDS:  # a log file gets a line now and then
-                    logged, state = time.monotonic(), bar.tasks[0]
-                    left = (logged - began) * max(0, total - state.completed) / max(1, state.completed - done)
-                    self.note(f"{title}: {state.percentage:.0f}%, {timedelta(seconds=round(left))} left")
+                    logged = time.monotonic()
+                    self.note(f"{title}: {bar.tasks[0].percentage:.0f}%, {left} left")
 
             if not live:
                 self.note(f"{title}: {done / total:.0%} done before" if done else title)
             yield advance
-            bar.update(task, completed=total)
+            bar.update(task, completed=total, time=timedelta(seconds=round(time.monotonic() - began)))
