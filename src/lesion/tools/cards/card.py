@@ -146,10 +146,12 @@ def _replacements(run: Run, measured: Measured) -> list[Replacement]:
         measured.company.vacated,
         run.record.layout.layers,
     )
-    return [
+    # Chosen by count, since a layer that lost three tokens has high shares by chance.
+    found = [
         Replacement(layer=layers[row], expert=expert, share=arrivals[row, expert] / vacated[row])
         for row, expert in _largest(arrivals)
     ]
+    return sorted(found, key=lambda each: -each.share)
 
 
 def _largest(table: Floats) -> list[tuple[int, int]]:
