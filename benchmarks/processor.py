@@ -74,7 +74,7 @@ def compare(name, model, tokens):
     model.set_experts_implementation(best[0])
     lesion.nll(model, items, masks[:1])
     works = (lambda: peer_nll(model, items, best[1]), lambda: lesion.nll(model, items, masks))
-    peer_seconds, ours = np.min([[seconds(work) for work in works] for _ in range(2)], 0) / [1, len(masks)]
+    peer_seconds, ours = np.min([[seconds(work) for work in works] for _ in range(3)], 0) / [1, len(masks)]
     count = sum(map(len, items))
     print(
         f"{name:24} stock {count / peer_seconds:6,.0f} lesion {count / ours:6,.0f} tok/s {peer_seconds / ours:.2f}x",
