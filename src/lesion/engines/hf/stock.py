@@ -1,6 +1,8 @@
 """Whether a module is still as transformers made it."""
 
-from collections.abc import Hashable
+import sys
+from collections.abc import Hashable, Iterable
+from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -23,3 +25,8 @@ def settings_of(module: nn.Module) -> Hashable:
 
 def is_hooked(module: nn.Module) -> bool:
     return any(part._forward_hooks or part._forward_pre_hooks for part in module.modules())
+
+
+def sources_of(modules: Iterable[nn.Module]) -> set[ModuleType]:
+    """The Python modules that define these parts."""
+    return {sys.modules[type(module).__module__] for module in modules}

@@ -1,10 +1,8 @@
 """Swap a model's experts, norms and rotary embedding for faster ones, where they provably compute the same."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,7 +14,7 @@ from lesion.engines.hf.fast.copying import with_wide_copies
 from lesion.engines.hf.fast.indexing import indexer_patches
 from lesion.engines.hf.fast.probing import experts_forms, gated_curve, norm_form
 from lesion.engines.hf.fast.ranking import fast_ranking
-from lesion.engines.hf.stock import Patch, is_stock
+from lesion.engines.hf.stock import Patch, is_stock, sources_of
 from lesion.engines.kernels.forms import Curve, NormForm
 from lesion.routing.sites import Routers, Site
 
@@ -44,7 +42,7 @@ class Fusion:
             ]
             self.patches += [
                 (source, "causal_conv1d_fn", cpu.causal_convolution)
-                for source in _sources(routers.layers)
+                for source in sources_of(routers.layers.modules())
                 if hasattr(source, "causal_conv1d_fn") and source.__name__.startswith("transformers.")
             ]
         self.patches += [
@@ -113,12 +111,8 @@ def _copy_patches(layers: nn.Module) -> Iterator[Patch]:
             yield module, "forward", partial(with_wide_copies, module.forward)
 
 
-def _sources(layers: nn.Module) -> set[ModuleType]:
-    return {sys.modules[type(module).__module__] for module in layers.modules()}
-
-
 def _rotary_patches(layers: nn.Module) -> Iterator[Patch]:
-    for source in _sources(layers):
+    for source in sources_of(layers.modules()):
         for name in rotary.NAMES:
             if original := getattr(source, name, None):
                 yield source, name, rotary.Rotary(original)

@@ -19,7 +19,7 @@ from transformers.activations import ACT2FN
 from lesion.core.patching import patched
 from lesion.engines.hf.batch import current_packing
 from lesion.engines.hf.fast.copying import contiguous
-from lesion.engines.hf.stock import Patch, is_stock
+from lesion.engines.hf.stock import Patch, is_stock, sources_of
 
 
 class Recurrent:
@@ -28,7 +28,7 @@ class Recurrent:
         self.patches: list[Patch] = []
         self.has_library = self.lacks_library = False
         """Whether flash-linear-attention runs the scans, and whether it would if it were installed."""
-        for source in {sys.modules[type(mixer).__module__] for mixer in self.mixers}:
+        for source in sources_of(self.mixers):
             mixers = [mixer for mixer in self.mixers if type(mixer).__module__ == source.__name__]
             scans = [name for name in SCANS if hasattr(source, name)]
             only_convolves = not any("A_log" in name for mixer in mixers for name, _ in mixer.named_parameters())
